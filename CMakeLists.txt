@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.24)
+project(kvffi LANGUAGES CXX)
+
+option(KVFFI_WERROR "Treat compiler warnings as errors" OFF)
+set(KVFFI_SANITIZE "" CACHE STRING "Sanitizers to build with, as given to -fsanitize=")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Only the kernels gain from -O3, and they ask for it themselves.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_package(Threads REQUIRED)
+find_package(Python COMPONENTS Interpreter REQUIRED)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m tvm_ffi.config --cmakedir
+  OUTPUT_VARIABLE tvm_ffi_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(tvm_ffi CONFIG REQUIRED)
+
+add_library(kvffi_options INTERFACE)
+target_include_directories(kvffi_options INTERFACE cpp)
+target_compile_options(kvffi_options INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;$<$<BOOL:${KVFFI_WERROR}>:-Werror>>")
+if(KVFFI_SANITIZE)
+  target_compile_options(kvffi_options INTERFACE
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${KVFFI_SANITIZE};-fno-sanitize-recover=all;-g1>")
+  target_link_options(kvffi_options INTERFACE "-fsanitize=${KVFFI_SANITIZE}")
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS
+  cpp/support/*.cc cpp/kernels/*.cc cpp/attention/*.cc cpp/vllm/*.cc cpp/cache/*.cc cpp/serve/*.cc)
+add_library(kvffi SHARED ${sources})
+target_link_libraries(kvffi PRIVATE kvffi_options tvm_ffi::shared Threads::Threads ${CMAKE_DL_LIBS})
+
+# No RPATH: libtvm_ffi is in the process already, wherever its package lies.
+install(TARGETS kvffi LIBRARY DESTINATION lib)

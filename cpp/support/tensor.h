@@ -1,0 +1,83 @@
+// Checked tensor arguments, and tensors that kvffi allocates.
+#pragma once
+
+#include <tvm/ffi/container/shape.h>
+#include <tvm/ffi/container/tensor.h>
+
+#include <cstddef>
+#include <initializer_list>
+#include <string>
+
+#include "support/error.h"
+#include "support/numbers.h"
+
+namespace kvffi {
+
+namespace ffi = tvm::ffi;
+
+inline constexpr DLDevice kCpu = {kDLCPU, 0};
+inline constexpr DLDataType kUInt8 = {kDLUInt, 8, 1};
+inline constexpr DLDataType kInt32 = {kDLInt, 32, 1};
+inline constexpr DLDataType kInt64 = {kDLInt, 64, 1};
+inline constexpr DLDataType kFloat32 = {kDLFloat, 32, 1};
+
+// In an expected shape: a size that the caller is free to choose.
+inline constexpr int64_t kAnySize = -1;
+
+DLDataType ToDLDataType(Dtype type);
+std::string DeviceName(DLDevice device);
+std::string ShapeText(ffi::ShapeView shape);
+
+// A tensor argument under its name. Each check raises an error that names it, or returns *this:
+//
+//   const auto q = TensorArg("q", view).OnCpu().Shape({n, heads, kAnySize}).Contiguous();
+class TensorArg {
+ public:
+  TensorArg(const char* name, ffi::TensorView view) : name_(name), view_(view) {}
+
+  const TensorArg& OnCpu() const { return On(kCpu); }
+  const TensorArg& On(DLDevice device) const;
+  const TensorArg& Shape(std::initializer_list<int64_t> expected) const;
+  // Type, FloatType and IndexType also check that the data is aligned for its elements.
+  const TensorArg& Type(DLDataType expected) const;
+  const TensorArg& Type(Dtype expected) const { return Type(ToDLDataType(expected)); }
+  const TensorArg& IndexType() const;  // int32 or int64
+  const TensorArg& Contiguous() const;
+  // The last axis is contiguous; the others may have any stride.
+  const TensorArg& ContiguousRows() const;
+  // For outputs: no two elements share memory, as they do in a broadcast view.
+  const TensorArg& Writable() const;
+  const TensorArg& Apart(const TensorArg& other) const;
+
+  Dtype FloatType() const;
+
+  const char* name() const { return name_; }
+  const ffi::TensorView& view() const { return view_; }
+  int64_t size(int axis) const { return view_.size(axis); }
+  int64_t element_bytes() const { return view_.dtype().bits / 8; }
+  int64_t byte_stride(int axis) const { return view_.stride(axis) * element_bytes(); }
+
+  // With the byte offset applied.
+  template <typename T = std::byte>
+  T* data() const {
+    return reinterpret_cast<T*>(static_cast<std::byte*>(view_.data_ptr()) + view_.byte_offset());
+  }
+
+  // The index that lies `offset` elements after the first, in a CPU tensor that passed IndexType.
+  int64_t index(int64_t offset) const {
+    return view_.dtype().bits == 32 ? data<int32_t>()[offset] : data<int64_t>()[offset];
+  }
+
+ private:
+  const char* name_;
+  ffi::TensorView view_;
+};
+
+// Contiguous CPU tensors, aligned to 64 bytes as TVM wants. Zeros are committed lazily.
+ffi::Tensor EmptyTensor(ffi::ShapeView shape, DLDataType dtype);
+ffi::Tensor ZerosTensor(ffi::ShapeView shape, DLDataType dtype);
+
+// Checks that no size is negative and that the product fits.
+int64_t TensorBytes(ffi::ShapeView shape, DLDataType dtype);
+
+}  // namespace kvffi

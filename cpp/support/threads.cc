@@ -1,0 +1,208 @@
+#include "support/threads.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sched.h>
+#include <tvm/ffi/function.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <charconv>
+#include <chrono>
+#include <condition_variable>
+#include <cstdlib>
+#include <exception>
+#include <mutex>
+#include <string_view>
+#include <thread>
+
+#include "support/error.h"
+
+namespace kvffi {
+namespace {
+
+thread_local bool inside_loop = false;
+
+class Loop {
+ public:
+  Loop(int64_t count, void (*body)(const void*, int64_t), const void* context)
+      : count_(count), body_(body), context_(context) {}
+
+  void Work() noexcept {
+    inside_loop = true;
+    try {
+      for (int64_t i = next_++; i < count_; i = next_++) body_(context_, i);
+    } catch (...) {
+      next_ = count_;
+      if (!failed_.exchange(true)) error_ = std::current_exception();
+    }
+    inside_loop = false;
+  }
+
+  void Rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  const int64_t count_;
+  void (*const body_)(const void*, int64_t);
+  const void* const context_;
+  std::atomic<int64_t> next_ = 0;
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr error_;
+};
+
+// Workers stay awake for a moment after a loop, since the next layer usually follows at once, and
+// then sleep, so that they take nothing from other runtimes in the process.
+class Pool {
+ public:
+  explicit Pool(int64_t threads) {
+    try {
+      for (int64_t i = 1; i < threads; ++i) std::thread([this] { Serve(); }).detach();
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer workers will do
+    }
+  }
+
+  void Run(Loop& loop) {
+    const std::unique_lock turn(turn_, std::try_to_lock);
+    if (!turn) return loop.Work();  // the workers are busy for another caller
+    loop_ = &loop;
+    ++generation_;
+    if (sleeping_ > 0) {
+      const std::lock_guard lock(mutex_);
+      wake_.notify_all();
+    }
+    loop.Work();
+    loop_ = nullptr;
+    while (working_ > 0) std::this_thread::yield();
+  }
+
+ private:
+  [[noreturn]] void Serve() {
+    for (uint64_t seen = 0;;) {
+      seen = AwaitLoop(seen);
+      ++working_;
+      if (Loop* loop = loop_) loop->Work();
+      --working_;
+    }
+  }
+
+  uint64_t AwaitLoop(uint64_t seen) {
+    const auto bedtime = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+    while (generation_ == seen && std::chrono::steady_clock::now() < bedtime) {
+      std::this_thread::yield();
+    }
+    if (generation_ == seen) {
+      std::unique_lock lock(mutex_);
+      ++sleeping_;
+      wake_.wait(lock, [&] { return generation_ != seen; });
+      --sleeping_;
+    }
+    return generation_;
+  }
+
+  std::mutex turn_;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::atomic<Loop*> loop_ = nullptr;
+  std::atomic<uint64_t> generation_ = 0;
+  std::atomic<int> working_ = 0;
+  std::atomic<int> sleeping_ = 0;
+};
+
+using TvmLaunch = int (*)(int (*task)(int, void*, void*), void* context, int num_tasks);
+
+std::atomic<TvmLaunch> tvm_launch = nullptr;
+std::atomic<Pool*> own_pool = nullptr;  // never freed: its workers outlive static destructors
+std::atomic<bool> forked = false;
+
+// No pool's threads exist in the child of a fork, and TVM's cannot be started again.
+[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
+  forked = true;
+  own_pool = nullptr;
+});
+
+int64_t UsableCores() {
+#ifdef __linux__
+  cpu_set_t cores;
+  if (sched_getaffinity(getpid(), sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
+#endif
+  return std::max(1U, std::thread::hardware_concurrency());
+}
+
+// 0 if the variable is unset or empty.
+int64_t RequestedThreads(const char* variable) {
+  const char* value = std::getenv(variable);
+  const std::string_view text = value == nullptr ? "" : value;
+  if (text.empty()) return 0;
+  int64_t count = 0;
+  const char* end = value + text.size();
+  if (std::from_chars(value, end, count).ptr != end || count < 1 || count > 4096) {
+    Fail(Error::kValue, variable, " must be a number from 1 to 4096, but is ", Quote(text));
+  }
+  return count;
+}
+
+int64_t OwnThreads() {
+  static const int64_t threads = [] {
+    const int64_t requested = RequestedThreads("KVFFI_NUM_THREADS");
+    return requested > 0 ? requested : UsableCores();
+  }();
+  return threads;
+}
+
+// The size of TVM's pool for this thread, or 0 to use our own. TVM's workers spin, so a second pool
+// beside them is many times slower.
+int64_t TvmThreads() {
+  static const bool wanted = (FindTvmThreadPool(), RequestedThreads("KVFFI_NUM_THREADS") == 0);
+  if (!wanted || forked || tvm_launch == nullptr) return 0;
+  static const auto* const size =
+      new tvm::ffi::Function(tvm::ffi::Function::GetGlobalRequired("runtime.NumThreads"));
+  const auto threads = (*size)().cast<int64_t>();
+  // Left to itself TVM takes half the cores. Where that is one, it has no workers to compete with.
+  static const bool chosen =
+      std::getenv("TVM_NUM_THREADS") != nullptr || std::getenv("OMP_NUM_THREADS") != nullptr;
+  return threads == 1 && !chosen ? 0 : threads;
+}
+
+Pool& OwnPool() {
+  Pool* pool = own_pool;
+  if (pool != nullptr) return *pool;
+  // A lock here could be left held by a fork. Losing this race only leaves some threads asleep.
+  pool = new Pool(OwnThreads());
+  own_pool = pool;
+  return *pool;
+}
+
+}  // namespace
+
+void FindTvmThreadPool() {
+  tvm_launch = reinterpret_cast<TvmLaunch>(dlsym(RTLD_DEFAULT, "TVMBackendParallelLaunch"));
+}
+
+int64_t NumThreads() {
+  if (inside_loop) return 1;
+  const int64_t threads = TvmThreads();
+  return threads > 0 ? threads : OwnThreads();
+}
+
+void RunInParallel(int64_t count, void (*body)(const void*, int64_t), const void* context) {
+  if (count <= 1 || inside_loop) {
+    for (int64_t i = 0; i < count; ++i) body(context, i);
+    return;
+  }
+  Loop loop(count, body, context);
+  if (const int64_t threads = TvmThreads(); threads > 0) {
+    const auto task = [](int /*id*/, void* /*group*/, void* shared) {
+      static_cast<Loop*>(shared)->Work();
+      return 0;
+    };
+    tvm_launch.load()(task, &loop, static_cast<int>(std::min(threads, count)));
+  } else {
+    OwnPool().Run(loop);
+  }
+  loop.Rethrow();
+}
+
+}  // namespace kvffi

@@ -1,0 +1,34 @@
+// Parallel loops, on TVM's thread pool when TVM is loaded and on a small one of our own otherwise.
+#pragma once
+
+#include <cstdint>
+
+namespace kvffi {
+
+// How many threads a ParallelFor from this thread would use.
+int64_t NumThreads();
+
+// Looks for TVM's pool again; for when TVM was loaded after the first loop ran.
+void FindTvmThreadPool();
+
+void RunInParallel(int64_t count, void (*body)(const void* context, int64_t index),
+                   const void* context);
+
+// Calls body(0) to body(count - 1), handing out indices in order as threads come free, so that one
+// delayed thread does not hold up the rest. Rethrows the first exception. Loops may nest.
+template <typename Body>
+void ParallelFor(int64_t count, const Body& body) {
+  RunInParallel(
+      count, [](const void* context, int64_t i) { (*static_cast<const Body*>(context))(i); },
+      &body);
+}
+
+// Calls body(begin, end) over pieces of [0, count) that are `grain` long.
+template <typename Body>
+void ParallelRanges(int64_t count, int64_t grain, const Body& body) {
+  ParallelFor((count + grain - 1) / grain, [&](int64_t i) {
+    body(i * grain, count - i * grain < grain ? count : (i + 1) * grain);
+  });
+}
+
+}  // namespace kvffi

@@ -1,0 +1,74 @@
+"""Brings users' arrays and their element types into the forms that the FFI takes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any, SupportsIndex, TypeAlias
+
+import numpy as np
+import tvm_ffi
+
+from . import _ffi
+
+Array: TypeAlias = Any
+"""Anything with DLPack: a NumPy array, a PyTorch tensor, a TVM tensor."""
+
+DtypeLike: TypeAlias = Any
+"""A type's name, or a NumPy, PyTorch or TVM dtype."""
+
+Integers: TypeAlias = Iterable[SupportsIndex]
+
+
+class _WritableAlias:
+    """The memory of a read-only array, which NumPy refuses to export, for C++ to read."""
+
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        self.array = array
+        interface = array.__array_interface__
+        self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
+
+
+def readable(name: str, array: Array) -> Array:
+    """`array` as an argument that is only read. Nothing is copied."""
+    if not isinstance(array, np.ndarray):
+        if not hasattr(array, "__dlpack__"):
+            raise TypeError(f"{name} must be an array with DLPack, but is {type(array).__name__}")
+        return array
+    if array.dtype.kind in "fiu" and array.flags.writeable and array.dtype.isnative:
+        return array
+    is_bfloat16 = array.dtype.name == "bfloat16"
+    if not array.dtype.isnative or not (is_bfloat16 or array.dtype.kind in "fiub"):
+        raise TypeError(f"{name} has type {array.dtype}, which DLPack cannot carry; convert it")
+    plain = array.view(np.uint16) if is_bfloat16 else array
+    if not plain.flags.writeable:
+        plain = np.asarray(_WritableAlias(plain))
+    if is_bfloat16:
+        return _ffi.get("kvffi._reinterpret")(plain, tvm_ffi.dtype("bfloat16"))
+    return plain
+
+
+def writable(name: str, array: Array) -> Array:
+    """`array` as an argument that is written in place."""
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise ValueError(f"{name} is written to, but is a read-only array")
+    return readable(name, array)
+
+
+def integers(name: str, values: Integers) -> list[int]:
+    """Whole numbers from a list, range or array. Floats are refused, not truncated."""
+    try:
+        if isinstance(values, tvm_ffi.Tensor):
+            values = np.from_dlpack(values)
+        if hasattr(values, "tolist"):
+            values = values.tolist()
+        return list(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"{name} must be a flat sequence of integers") from None
+
+
+def dtype_name(dtype: DtypeLike) -> str:
+    """The name of an element type, for C++ to check."""
+    if isinstance(dtype, type):
+        return dtype.__name__
+    return str(dtype).removeprefix("torch.")
