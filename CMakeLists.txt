@@ -37,5 +37,27 @@ file(GLOB sources CONFIGURE_DEPENDS
 add_library(kvffi SHARED ${sources})
 target_link_libraries(kvffi PRIVATE kvffi_options tvm_ffi::shared Threads::Threads ${CMAKE_DL_LIBS})
 
+# Quantized bytes must not depend on whether the processor fuses multiplies and adds.
+set_source_files_properties(cpp/kernels/quantize.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
+# One kernel source, built for each instruction set and chosen at run time.
+function(kvffi_add_kernels isa)
+  string(TOUPPER ${isa} upper)
+  add_library(kvffi_${isa} OBJECT cpp/kernels/isa/table.cc)
+  target_link_libraries(kvffi_${isa} PRIVATE kvffi_options)
+  target_compile_definitions(kvffi_${isa} PRIVATE KVFFI_ISA=${isa} KVFFI_ISA_${upper})
+  target_compile_options(kvffi_${isa} PRIVATE
+    $<IF:$<BOOL:${KVFFI_SANITIZE}>,-O1,-O3> -ffp-contract=fast ${ARGN})
+  target_link_libraries(kvffi PRIVATE kvffi_${isa})
+endfunction()
+
+kvffi_add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  kvffi_add_kernels(avx2 -mavx2 -mfma -mf16c)
+  kvffi_add_kernels(avx512 -mavx512f -mavx512bw -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  kvffi_add_kernels(neon)
+endif()
+
 # No RPATH: libtvm_ffi is in the process already, wherever its package lies.
 install(TARGETS kvffi LIBRARY DESTINATION lib)

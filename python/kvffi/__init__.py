@@ -1,9 +1,10 @@
 """The KV cache for Apache TVM."""
 
-from . import _ffi  # noqa: F401  (loads the library)
+from . import vllm
 from .errors import CacheFullError, SnapshotError
 
 __all__ = [
     "CacheFullError",
     "SnapshotError",
+    "vllm",
 ]

@@ -72,3 +72,10 @@ def dtype_name(dtype: DtypeLike) -> str:
     if isinstance(dtype, type):
         return dtype.__name__
     return str(dtype).removeprefix("torch.")
+
+
+def as_device(device: tvm_ffi.Device | str | None) -> tvm_ffi.Device | None:
+    """A device from its name ("cpu", "cuda:1") or from PyTorch's kind."""
+    if device is None or isinstance(device, tvm_ffi.Device):
+        return device
+    return tvm_ffi.device(str(device).strip().lower())

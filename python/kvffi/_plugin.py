@@ -1,5 +1,8 @@
 """The `tvm.backends` entry point, which runs at every `import tvm`."""
 
+from . import _ffi
+
 
 def load() -> None:
-    """Importing the package has loaded the library, which is all that there is to do."""
+    """Adds `tvm.contrib.vllm.*` and lets TVM's cache functions accept kvffi's cache."""
+    _ffi.get("kvffi.register_with_tvm")()

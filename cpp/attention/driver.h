@@ -1,0 +1,81 @@
+// Runs attention for a batch: cuts it into pieces for the threads, and merges their results. Where
+// the keys lie is up to a KeySource.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "attention/rows.h"
+
+namespace kvffi {
+
+// One sequence's queries. Each sees the keys up to its own index, of the first `num_keys`.
+struct QuerySpan {
+  int64_t first_token;  // in the batch
+  int64_t num_tokens;
+  int64_t first_index;  // of the first query among the sequence's keys
+  int64_t num_keys;
+  int64_t window = 0;  // if positive, a query sees only this many latest positions
+  const TreeMask* tree = nullptr;
+  const void* keys = nullptr;  // for the KeySource
+};
+
+struct AttentionJob {
+  std::span<const QuerySpan> spans;
+  int64_t num_heads;  // of keys
+  int64_t group;      // query heads for each
+  int64_t k_dim;
+  int64_t v_dim;
+  float scale;
+  HeadRows q;
+  TokenRope rope = {};
+  HeadRows out = {};
+  float* lse = nullptr;  // optional [token, query head]: the base-2 log of the softmax's sum
+};
+
+struct KeyRange {
+  const QuerySpan& span;
+  int64_t head;
+  int64_t begin;
+  int64_t end;
+  int64_t num_rows;  // of queries that will read it
+};
+
+class BlockSink {
+ public:
+  virtual void Take(const Block& block) = 0;
+
+ protected:
+  ~BlockSink() = default;
+};
+
+class KeySource {
+ public:
+  // Hands over the range's keys and values in order. Called from several threads at once.
+  virtual void Scan(const KeyRange& range, BlockSink& sink) const = 0;
+
+ protected:
+  ~KeySource() = default;
+};
+
+// A query that sees no key gives zeros, and a log-sum of minus infinity.
+void RunAttention(const AttentionJob& job, const KeySource& source);
+
+// The softmax weights that one query head of one token gives to a tile's 16 lanes.
+struct TileWeights {
+  const QuerySpan& span;
+  int64_t token;  // in the batch
+  int64_t query_head;
+  const Tile& tile;
+  const float* weights;
+};
+
+// Reports the weights behind the log-sums in job.lse. One thread reports all of a sequence's head.
+void WeighKeys(const AttentionJob& job, const KeySource& source,
+               const std::function<void(const TileWeights&)>& report);
+
+// Makes (out, lse) the attention over the keys of both results. Log-sums are [token, head].
+void MergeResults(HeadRows out, float* lse, HeadRows other, const float* other_lse, int64_t tokens,
+                  int64_t heads, int64_t dim);
+
+}  // namespace kvffi

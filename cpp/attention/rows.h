@@ -1,0 +1,49 @@
+// Views of [token, head, channel] arrays.
+#pragma once
+
+#include "kernels/records.h"
+
+namespace kvffi {
+
+// Channels are contiguous; strides are in bytes.
+struct HeadRows {
+  std::byte* data = nullptr;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  Dtype type = Dtype::kFloat32;
+
+  static HeadRows Dense(void* data, int64_t heads, int64_t dim, Dtype type) {
+    const int64_t row = dim * ElementBytes(type);
+    return {static_cast<std::byte*>(data), heads * row, row, type};
+  }
+
+  // From the last three axes of a checked tensor argument.
+  template <typename Tensor>
+  static HeadRows Of(const Tensor& tensor) {
+    return {tensor.data(), tensor.byte_stride(-3), tensor.byte_stride(-2), tensor.FloatType()};
+  }
+
+  std::byte* at(int64_t token, int64_t head) const {
+    return data + token * token_stride + head * head_stride;
+  }
+  TokenRows tokens(int64_t token, int64_t head) const {
+    return {at(token, head), token_stride, type};
+  }
+  HeadRows from(int64_t token, int64_t head = 0) const {
+    return {at(token, head), token_stride, head_stride, type};
+  }
+};
+
+// A rotary embedding for each token of a batch: shape.dim cosines, then as many sines.
+struct TokenRope {
+  RopeShape shape = {};
+  const float* table = nullptr;  // null for none
+
+  void Apply(const Kernels& kernels, int64_t token, float* x) const {
+    if (table == nullptr) return;
+    const float* cos = table + token * 2 * shape.dim;
+    kernels.rotate(shape, cos, cos + shape.dim, x);
+  }
+};
+
+}  // namespace kvffi

@@ -1,0 +1,13 @@
+// Makes quantized records. Built once, for no particular instruction set, so that every machine
+// stores the same bytes.
+#pragma once
+
+#include "kernels/tile.h"
+
+namespace kvffi {
+
+// From a float32 record with `dim` channels before padding. A record with an entry that is not
+// finite reads back as NaN.
+void Quantize(const float* source, Side side, int64_t dim, Dtype type, std::byte* record);
+
+}  // namespace kvffi

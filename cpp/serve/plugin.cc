@@ -1,0 +1,54 @@
+// What kvffi adds to a process in which TVM has loaded, and what it tells about itself.
+#include <tvm/ffi/container/map.h>
+#include <tvm/ffi/reflection/registry.h>
+
+#include <mutex>
+
+#include "kernels/dispatch.h"
+#include "support/tensor.h"
+#include "support/threads.h"
+
+namespace kvffi {
+namespace {
+
+// TVM aborts if it finds one of its names taken, so this cannot run when the library loads.
+void RegisterWithTvm() {
+  if (!ffi::Function::GetGlobal("vm.builtin.kv_state_clear")) {
+    Fail(Error::kRuntime, "TVM's runtime is not loaded; load it (`import tvm`) first");
+  }
+  static std::once_flag once;
+  std::call_once(once, [] {
+    FindTvmThreadPool();
+    for (const char* name :
+         {"allocate_kv_cache", "reshape_and_cache", "reconstruct_from_cache", "copy_blocks",
+          "single_query_cached_kv_attention", "single_query_cached_kv_attention_v1",
+          "single_query_cached_kv_attention_v2"}) {
+      const std::string theirs = Concat("tvm.contrib.vllm.", name);
+      if (ffi::Function::GetGlobal(theirs)) continue;
+      ffi::Function::SetGlobal(theirs,
+                               ffi::Function::GetGlobalRequired(Concat("kvffi.vllm.", name)));
+    }
+  });
+}
+
+ffi::Map<ffi::String, ffi::String> BuildInfo() {
+  std::string usable;
+  for (const Kernels* kernels : UsableKernels()) {
+    usable += Concat(usable.empty() ? "" : " ", kernels->name);
+  }
+  return {{"isa", ActiveKernels().name},
+          {"usable_isas", usable},
+          {"threads", std::to_string(NumThreads())},
+          {"cuda", "not built"}};
+}
+
+}  // namespace
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  ffi::reflection::GlobalDef()
+      .def("kvffi.register_with_tvm", RegisterWithTvm)
+      .def("kvffi.build_info", BuildInfo)
+      .def("kvffi._choose_isa", [](const std::string& name) { ChooseKernels(name); });
+}
+
+}  // namespace kvffi

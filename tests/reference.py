@@ -1,0 +1,76 @@
+"""Attention in float64 NumPy, and small helpers that many tests share."""
+
+import ml_dtypes
+import numpy as np
+import tvm_ffi
+
+from kvffi import _ffi
+
+DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
+TOLERANCE = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5}
+
+
+def normal(rng, shape, dtype="float16"):
+    return rng.standard_normal(shape, np.float32).astype(DTYPES[dtype])
+
+
+def to_numpy(tensor):
+    """A view of a tensor. NumPy cannot import bfloat16, so that goes through uint16."""
+    if isinstance(tensor, np.ndarray):
+        return tensor
+    if str(tensor.dtype) != "bfloat16":
+        return np.from_dlpack(tensor)
+    words = _ffi.get("kvffi._reinterpret")(tensor, tvm_ffi.dtype("uint16"))
+    return np.from_dlpack(words).view(ml_dtypes.bfloat16)
+
+
+def wide(tensor):
+    return to_numpy(tensor).astype(np.float64)
+
+
+def causal_mask(queries, keys):
+    return np.arange(keys) <= np.arange(keys - queries, keys)[:, None]
+
+
+def attention_weights(q, k, mask=None, scale=None):
+    """Softmax weights [query, head, key] and base-2 log-sums. The mask is causal by default."""
+    q, k = wide(q), wide(k)
+    k = np.repeat(k, q.shape[1] // k.shape[1], axis=1)
+    scores = (q.transpose(1, 0, 2) @ k.transpose(1, 2, 0)).transpose(1, 0, 2)
+    scores *= q.shape[-1] ** -0.5 if scale is None else scale
+    mask = causal_mask(len(q), len(k)) if mask is None else mask
+    scores = np.where(mask if mask.ndim == 3 else mask[:, None], scores, -np.inf)
+    top = scores.max(-1, keepdims=True, initial=-1e300)
+    weights = np.exp(scores - top)
+    total = weights.sum(-1, keepdims=True)
+    with np.errstate(divide="ignore"):
+        return weights / np.maximum(total, 1e-300), ((top + np.log(total)) / np.log(2))[..., 0]
+
+
+def attention(q, k, v, mask=None, scale=None):
+    """All arrays are [token, head, dim]. The queries are the last of the keys' tokens."""
+    weights, _ = attention_weights(q, k, mask, scale)
+    v = np.repeat(wide(v), weights.shape[1] // v.shape[1], axis=1)
+    return (weights.transpose(1, 0, 2) @ v.transpose(1, 0, 2)).transpose(1, 0, 2)
+
+
+def rotate(x, positions, theta=10000.0, dim=None, interleaved=False, frequencies=None):
+    x = wide(x)
+    dim = dim or x.shape[-1]
+    if frequencies is None:
+        frequencies = theta ** (-np.arange(0, dim, 2) / dim)
+    turn = np.exp(1j * np.multiply.outer(np.asarray(positions, float), frequencies))[:, None]
+    a, b = np.s_[0:dim:2, 1:dim:2] if interleaved else np.s_[: dim // 2, dim // 2 : dim]
+    turned = (x[..., a] + 1j * x[..., b]) * turn
+    x[..., a], x[..., b] = turned.real, turned.imag
+    return x
+
+
+def assert_close(got, want, dtype="float16", factor=1):
+    tolerance = TOLERANCE[dtype] * factor
+    assert np.isfinite(want).all()
+    np.testing.assert_allclose(wide(got), want, rtol=tolerance, atol=tolerance)
+
+
+def relative_error(got, want):
+    return np.linalg.norm(wide(got) - want) / np.linalg.norm(want)
