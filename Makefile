@@ -14,7 +14,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 export CCACHE_BASEDIR ?= $(CURDIR)
 endif
 
-.PHONY: build demo test lint format clean
+.PHONY: bench build demo test lint format clean
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -32,6 +32,15 @@ demo: build
 test: build
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
+# Apart from the rest, because tvm_ffi imports PyTorch wherever it finds it, which is slow.
+bench:
+	test -d .venv-bench || $(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet 'pip>=25.1'
+	.venv-bench/bin/python -m pip install --quiet --group build
+	PATH="$(CURDIR)/.venv-bench/bin:$$PATH" pip install --quiet --no-build-isolation \
+		--editable '.[bench]' -Cbuild-dir=build/bench
+	.venv-bench/bin/python benchmarks/attention.py $(BENCH_ARGS)
+
 lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -45,4 +54,4 @@ format: $(VENV)/.ready
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf build dist $(VENV)
+	rm -rf build dist $(VENV) .venv-bench

@@ -1,0 +1,139 @@
+"""kvffi as a contender: its own cache, and the vLLM layout."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+import tvm  # first, so that kvffi runs on TVM's threads as it does under a model
+import tvm_ffi
+
+import kvffi
+
+from .problem import PAGE, Array, Problem, Runner, UnsupportedError
+
+THETA = 10000.0
+TOLERANCES = {"float16": 2e-3, "q8": 0.02, "q4": 0.18}
+
+
+def paged_cache(problem: Problem, kv_dtype: str) -> Runner:
+    """Whole steps of a PagedKVCache: begin, then split, RoPE, append and attend, then end."""
+    work = problem.work
+    kv_bytes = _new_cache(problem, kv_dtype, 1).stats().bytes_per_token * work.batch * work.context
+    layers = problem.layers(kv_bytes)
+    # Quantized tokens are sealed sixteen at a time, and a run has to pay its share of that.
+    steps = 1 if kv_dtype == "float16" else max(1, PAGE // work.new)
+    start = work.context - steps * work.new
+    cache = _new_cache(problem, kv_dtype, layers)
+    _shuffle_free_pages(cache, problem, layers)
+    _fill(cache, problem, layers, start)
+    inputs = [_step_inputs(problem, at) for at in range(start, work.context, work.new)]
+    result = np.zeros((work.batch * work.new, *problem.q.shape[2:]), np.float16)
+    out = tvm_ffi.from_dlpack(result)
+    ids, lengths = list(range(work.batch)), [work.new] * work.batch
+
+    def run() -> None:
+        for q, k, v in inputs:
+            with cache.forward(ids, lengths):
+                for layer in range(layers):
+                    cache.attention(layer, q, k, v, out=out)
+        for seq in ids:
+            cache.pop(seq, work.context - start)
+
+    return Runner(run, steps * layers, kv_bytes, lambda: result, TOLERANCES[kv_dtype])
+
+
+def on_one_thread(problem: Problem) -> Runner:
+    """The float16 cache with TVM's pool cut to one thread."""
+    runner = paged_cache(problem, "float16")
+    resize = tvm.get_global_func("runtime.config_threadpool")
+    threads = tvm.get_global_func("runtime.NumThreads")()
+
+    def run() -> None:
+        resize(1, 1)
+        runner.run()
+        resize(1, threads)
+
+    return dataclasses.replace(runner, run=run)
+
+
+def vllm_layout(problem: Problem) -> Runner:
+    """`reshape_and_cache` and attention. With these functions, RoPE is the model's business."""
+    shape, work = problem.shape, problem.work
+    if work.new > 1:
+        raise UnsupportedError
+    layers = problem.layers(problem.kv_bytes(2))
+    tables = problem.shuffled_pages(PAGE)
+    slots = (tables[..., None] * PAGE + np.arange(PAGE, dtype=np.int32)).reshape(work.batch, -1)
+    caches = kvffi.vllm.allocate_kv_cache(
+        shape.dim, layers, shape.kv_heads, PAGE, tables.size, device="cpu"
+    )
+    pairs = list(zip(caches[::2], caches[1::2], strict=True))
+    append = tvm.get_global_func("tvm.contrib.vllm.reshape_and_cache")
+    attend = tvm.get_global_func("tvm.contrib.vllm.single_query_cached_kv_attention_v1")
+    for pair in pairs:
+        for seq in range(work.batch):
+            append(problem.k[seq, :-1], problem.v[seq, :-1], *pair, slots[seq, :-1])
+    result = np.zeros_like(problem.q[:, 0])
+    lengths = np.full(work.batch, work.context, np.int32)
+    q, k, v = (tvm_ffi.from_dlpack(x[:, -1]) for x in (problem.q, problem.k, problem.v))
+    table, lens, longest, slot, out = map(
+        tvm_ffi.from_dlpack, (tables, lengths, lengths[:1], slots[:, -1].copy(), result)
+    )
+
+    def run() -> None:
+        for keys, values in pairs:
+            append(k, v, keys, values, slot)
+            attend(q, keys, values, table, lens, PAGE, longest, out)
+
+    return Runner(run, layers, problem.kv_bytes(2), lambda: result, TOLERANCES["float16"])
+
+
+def _new_cache(problem: Problem, kv_dtype: str, layers: int) -> kvffi.PagedKVCache:
+    return kvffi.PagedKVCache(
+        num_layers=layers,
+        num_qo_heads=problem.shape.q_heads,
+        num_kv_heads=problem.shape.kv_heads,
+        head_dim=problem.shape.dim,
+        max_tokens=problem.work.batch * problem.work.context,
+        page_size=PAGE,
+        kv_dtype=kv_dtype,
+        rope=kvffi.Rope(theta=THETA),
+    )
+
+
+def _shuffle_free_pages(cache: kvffi.PagedKVCache, problem: Problem, layers: int) -> None:
+    """Gives each page a sequence of its own, and removes those in random order."""
+    order = problem.shuffled_pages(PAGE).ravel().tolist()
+    page = np.zeros((layers, PAGE, *problem.k.shape[2:]), np.float16)
+    for seq in range(len(order)):
+        cache.add_sequence(seq)
+        cache.write(seq, page, page)
+    for seq in order:
+        cache.remove_sequence(seq)
+
+
+def _fill(cache: kvffi.PagedKVCache, problem: Problem, layers: int, length: int) -> None:
+    chunk = 256
+    for seq in range(problem.work.batch):
+        cache.add_sequence(seq)
+        for at in range(0, length, chunk):
+            rows = np.s_[seq, None, at : min(at + chunk, length)]
+            cache.write(seq, *(x[rows].repeat(layers, axis=0) for x in (problem.k, problem.v)))
+
+
+def _step_inputs(problem: Problem, at: int) -> list[tvm_ffi.Tensor]:
+    """Views of one fused tensor, such that RoPE turns them into the problem's q, k and v."""
+    new = np.s_[:, at : at + problem.work.new]
+    parts = [_unrotate(problem.q, at), _unrotate(problem.k[new], at), problem.v[new]]
+    fused = np.concatenate(parts, axis=2, dtype=np.float16)
+    fused = fused.reshape(-1, *fused.shape[2:])
+    q_heads, kv_heads, _ = problem.shape
+    return [tvm_ffi.from_dlpack(x) for x in np.split(fused, [q_heads, q_heads + kv_heads], axis=1)]
+
+
+def _unrotate(x: Array, first_position: int) -> Array:
+    half = x.shape[-1] // 2
+    angles = np.outer(first_position + np.arange(x.shape[1]), THETA ** (-np.arange(half) / half))
+    pairs = (x[..., :half] + 1j * x[..., half:]) * np.exp(-1j * angles)[:, None]
+    return np.concatenate([pairs.real, pairs.imag], axis=-1)

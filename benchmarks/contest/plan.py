@@ -1,0 +1,68 @@
+"""Who competes, and on what."""
+
+from __future__ import annotations
+
+import importlib
+from typing import NamedTuple
+
+from .problem import Problem, Runner, Shape, Work
+
+
+class Contender(NamedTuple):
+    title: str
+    module: str  # imported on first use, so that a run needs only the peers that it names
+    function: str
+    arguments: tuple[str, ...] = ()
+
+    @property
+    def is_peer(self) -> bool:
+        return self.module != "ours"
+
+    def prepare(self, problem: Problem) -> Runner:
+        module = importlib.import_module(f"{__package__}.{self.module}")
+        runner: Runner = getattr(module, self.function)(problem, *self.arguments)
+        return runner
+
+
+# Of several entries with one title, the tables show the fastest.
+CONTENDERS = {
+    "kvffi:float16": Contender("kvffi float16", "ours", "paged_cache", ("float16",)),
+    "kvffi:q8": Contender("kvffi q8", "ours", "paged_cache", ("q8",)),
+    "kvffi:q4": Contender("kvffi q4", "ours", "paged_cache", ("q4",)),
+    "kvffi:vllm": Contender("kvffi, vLLM layout", "ours", "vllm_layout"),
+    "openvino:f16": Contender("OpenVINO", "openvino_peer", "attention", ("f16",)),
+    "torch:bfloat16": Contender("PyTorch", "torch_peer", "attention", ("bfloat16",)),
+    "torch:float32": Contender("PyTorch", "torch_peer", "attention", ("float32",)),
+    "onnx:float32": Contender("ONNX Runtime", "onnx_peer", "attention", ("float32",)),
+    "tvm:float16": Contender("TVM", "tvm_peer", "paged_cache"),
+}
+ONE_THREAD = Contender("kvffi float16, one thread", "ours", "on_one_thread")
+
+SHAPES = {
+    "A": Shape(32, 8, 128),
+    "B": Shape(9, 3, 64),
+    "one-head": Shape(8, 1, 128),
+    **{f"group{group}": Shape(8 * group, 8, 128) for group in (1, 2, 3, 5, 6, 7, 8)},
+    **{f"dim{dim}": Shape(32, 8, dim) for dim in (64, 80, 96, 192, 256)},
+}
+
+WORKS = {
+    "d4k": Work("decode 4k", 1, 1, 4096),
+    "d32k": Work("decode 32k", 1, 1, 32768),
+    "b16": Work("decode 16 x 1k", 16, 1, 1024),
+    # A prefill's keys come from its arguments, so more layers would not make them colder.
+    "p2k": Work("prefill 2k", 1, 2048, 2048, layers=1),
+    # As many layers as a model has: with thousands, a step's overhead would vanish among them.
+    "d64": Work("decode 64", 1, 1, 64, layers=32),
+    "d256": Work("decode 256", 1, 1, 256, layers=32),
+    "d1k": Work("decode 1k", 1, 1, 1024),
+    **{f"s{new}": Work(f"{new} tokens after 4k", 1, new, 4096) for new in (2, 4, 8, 16)},
+}
+LONG = Work("decode 320k", 1, 1, 10 * WORKS["d32k"].context)
+
+MAIN_CASES = [(shape, work) for shape in "AB" for work in ("d4k", "d32k", "b16", "p2k")]
+DEFAULT_CASES = [*MAIN_CASES, ("one-head", "d32k")]
+SWEEP_CASES = [
+    *((shape, "d4k") for shape in SHAPES if shape != "one-head"),
+    *((shape, work) for shape in "AB" for work in WORKS if (shape, work) not in MAIN_CASES),
+]

@@ -1,0 +1,65 @@
+// The limits of the machine that this is compiled on: reading memory, and multiplying and adding.
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kChains = 24;
+#elif defined(__AVX__)
+constexpr int kVectorBytes = 32, kChains = 12;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kChains = 24;
+#else
+constexpr int kVectorBytes = 16, kChains = 12;
+#endif
+
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Words = uint64_t __attribute__((vector_size(kVectorBytes), aligned(1)));
+
+template <typename Work>
+void OnThreads(int64_t count, Work work) {
+  std::vector<std::jthread> others;
+  for (int64_t i = 1; i < count; ++i) others.emplace_back(work, i);
+  work(0);
+}
+
+template <typename Vector>
+void Keep(Vector value) {
+  [[maybe_unused]] volatile Vector kept = value;
+}
+
+}  // namespace
+
+// Each thread reads its share as several streams, which keeps more loads in flight than one does.
+extern "C" int64_t ReadBytes(int64_t threads, const Words* data, int64_t bytes) {
+  constexpr int64_t kStreams = 4;
+  // An odd length, or all streams would compete for the same cache sets.
+  const int64_t length = bytes / kVectorBytes / threads / kStreams - 1031;
+  OnThreads(threads, [=](int64_t thread) {
+    const Words* share = data + thread * kStreams * length;
+    Words sum = {};
+    for (int64_t i = 0; i < length; ++i) {
+      for (int64_t stream = 0; stream < kStreams; ++stream) sum ^= share[stream * length + i];
+    }
+    Keep(sum);
+  });
+  return threads * kStreams * length * kVectorBytes;
+}
+
+// Returns the number of floating-point operations.
+extern "C" int64_t MultiplyAndAdd(int64_t threads) {
+  constexpr int64_t kRounds = 4'000'000;
+  OnThreads(threads, [](int64_t thread) {
+    const Floats factor = Floats{} + 1.0F / static_cast<float>(thread + 2);
+    Floats chains[kChains];
+    for (int i = 0; i < kChains; ++i) chains[i] = factor * static_cast<float>(i);
+    for (int64_t round = 0; round < kRounds; ++round) {
+#pragma GCC unroll 24
+      for (Floats& chain : chains) chain = chain * factor + factor;
+    }
+    for (const Floats chain : chains) Keep(chain);
+  });
+  return threads * kRounds * kChains * (kVectorBytes / 4) * 2;
+}
