@@ -1,9 +1,12 @@
 """Attention in float64 NumPy, and small helpers that many tests share."""
 
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import tvm_ffi
 
+import kvffi
 from kvffi import _ffi
 
 DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
@@ -74,3 +77,50 @@ def assert_close(got, want, dtype="float16", factor=1):
 
 def relative_error(got, want):
     return np.linalg.norm(wide(got) - want) / np.linalg.norm(want)
+
+
+def make_cache(**options):
+    """A small cache; any option can be overridden."""
+    sizes = {"num_layers": 2, "num_qo_heads": 4, "num_kv_heads": 2, "head_dim": 32}
+    return kvffi.PagedKVCache(**{**sizes, "max_tokens": 1024, **options})
+
+
+def config_of(cache):
+    return SimpleNamespace(**dict(_ffi.get("kvffi.cache.config")(cache)))
+
+
+def random_kv(rng, cache, tokens):
+    """[2, layer, token, head, dim], for `cache.write(seq, *kv)`."""
+    c = config_of(cache)
+    return normal(rng, (2, c.num_layers, tokens, c.num_kv_heads, c.head_dim), c.dtype)
+
+
+def fill(rng, cache, seq, tokens):
+    """Adds the sequence if it is new, and writes random tokens to it."""
+    if seq not in cache:
+        cache.add_sequence(seq)
+    kv = random_kv(rng, cache, tokens)
+    cache.write(seq, *kv)
+    return kv
+
+
+def stored(cache, seq):
+    return np.stack([wide(x) for x in cache.read(seq)])
+
+
+def check_step(rng, cache, histories, lengths, factor=1):
+    """Runs a step without RoPE, and checks it against `histories`, {seq: kv}, which it extends."""
+    c = config_of(cache)
+    new = [random_kv(rng, cache, n) for n in lengths]
+    q = normal(rng, (c.num_layers, sum(lengths), c.num_qo_heads, c.head_dim), c.dtype)
+    for seq, kv in zip(histories, new, strict=True):
+        histories[seq] = np.concatenate([wide(histories[seq]), wide(kv)], axis=2)
+    k, v = np.concatenate(new, axis=2)
+    with cache.forward(list(histories), lengths):
+        for layer in range(c.num_layers):
+            queries = np.split(q[layer], np.cumsum(lengths)[:-1])
+            pairs = zip(queries, histories.values(), strict=True)
+            want = np.concatenate([attention(own, *kv[:, layer]) for own, kv in pairs])
+            assert_close(
+                cache.attention(layer, q[layer], k[layer], v[layer]), want, c.dtype, factor
+            )

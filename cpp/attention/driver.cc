@@ -182,7 +182,8 @@ void CutTokens(const AttentionJob& job, const QuerySpan& span, int64_t head, con
   for (int64_t token = RoundUp(span.num_tokens, step) - step; token >= 0; token -= step) {
     const int64_t count = std::min(step, span.num_tokens - token);
     const int64_t earliest = span.tree != nullptr ? span.tree->start : span.first_index + token;
-    const int64_t begin = span.window > 0 ? std::max<int64_t>(0, earliest - span.window + 1) : 0;
+    const int64_t begin =
+        std::max(span.first_key, span.window > 0 ? earliest - span.window + 1 : 0);
     const int64_t end = std::min(span.num_keys, span.first_index + token + count);
     visit(Piece{&span, head, token, count, std::min(begin, end), end});
   }

@@ -9,12 +9,13 @@
 
 namespace kvffi {
 
-// One sequence's queries. Each sees the keys up to its own index, of the first `num_keys`.
+// One sequence's queries. Each sees the keys up to its own index, in [first_key, num_keys).
 struct QuerySpan {
   int64_t first_token;  // in the batch
   int64_t num_tokens;
   int64_t first_index;  // of the first query among the sequence's keys
   int64_t num_keys;
+  int64_t first_key = 0;
   int64_t window = 0;  // if positive, a query sees only this many latest positions
   const TreeMask* tree = nullptr;
   const void* keys = nullptr;  // for the KeySource

@@ -23,6 +23,14 @@ struct HeadRows {
     return {tensor.data(), tensor.byte_stride(-3), tensor.byte_stride(-2), tensor.FloatType()};
   }
 
+  // From one layer of a [layer, token, head, channel] argument.
+  template <typename Tensor>
+  static HeadRows OfLayer(const Tensor& tensor, int64_t layer) {
+    HeadRows rows = Of(tensor);
+    rows.data += layer * tensor.byte_stride(0);
+    return rows;
+  }
+
   std::byte* at(int64_t token, int64_t head) const {
     return data + token * token_stride + head * head_stride;
   }
@@ -39,9 +47,13 @@ struct TokenRope {
   RopeShape shape = {};
   const float* table = nullptr;  // null for none
 
+  TokenRope from(int64_t token) const {
+    return {shape, table == nullptr ? nullptr : table + token * 2 * shape.dim};
+  }
+
   void Apply(const Kernels& kernels, int64_t token, float* x) const {
     if (table == nullptr) return;
-    const float* cos = table + token * 2 * shape.dim;
+    const float* cos = from(token).table;
     kernels.rotate(shape, cos, cos + shape.dim, x);
   }
 };

@@ -91,22 +91,24 @@ void WriteLanes(const Kernels& kernels, TokenRows rows, const RecordLanes& recor
   CopyLanes<true>(kernels, record, rows, channels);
 }
 
-void ReadLanes(const Kernels& kernels, const RecordLanes& record, TokenRows rows) {
+void ReadLanes(const Kernels& kernels, const RecordLanes& record, TokenRows rows,
+               int64_t channels) {
   RecordLanes plain = record;
+  plain.dim = channels;
   alignas(64) WideRecord converted;
   if (record.type != rows.type) {
     plain.data = reinterpret_cast<std::byte*>(converted.data());
     plain.type = rows.type;
     ConvertRecord(kernels, record, rows.type, plain.data);
   }
-  const int64_t channels = TransposableChannels(plain, rows);
-  for (int64_t lane = 0; channels > 0 && lane < kTileTokens; lane += 8) {
+  const int64_t transposed = TransposableChannels(plain, rows);
+  for (int64_t lane = 0; transposed > 0 && lane < kTileTokens; lane += 8) {
     const auto* source = reinterpret_cast<const uint16_t*>(plain.data) + lane;
     kernels.transpose({source, source + 128, 16, 256,
                        reinterpret_cast<uint16_t*>(rows.data + lane * rows.stride), rows.stride / 2,
-                       16, channels / 16});
+                       16, transposed / 16});
   }
-  CopyLanes<false>(kernels, plain, rows, channels);
+  CopyLanes<false>(kernels, plain, rows, transposed);
 }
 
 void ConvertRecord(const Kernels& kernels, const RecordLanes& source, Dtype type,

@@ -25,8 +25,8 @@ struct RecordLanes {
 // Fills lanes of a float record, their padding included. The first row goes to lane `begin`.
 void WriteLanes(const Kernels& kernels, TokenRows rows, const RecordLanes& record);
 
-// Reads lanes of a record of any type.
-void ReadLanes(const Kernels& kernels, const RecordLanes& record, TokenRows rows);
+// Reads the first `channels` of some lanes of a record of any type.
+void ReadLanes(const Kernels& kernels, const RecordLanes& record, TokenRows rows, int64_t channels);
 
 // A record as another type. Only lanes that have been written are meaningful.
 void ConvertRecord(const Kernels& kernels, const RecordLanes& source, Dtype type,

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "kernels/dispatch.h"
+#include "serve/tvm_hooks.h"
 #include "support/tensor.h"
 #include "support/threads.h"
 
@@ -19,6 +20,7 @@ void RegisterWithTvm() {
   static std::once_flag once;
   std::call_once(once, [] {
     FindTvmThreadPool();
+    HookTvmCacheFunctions();
     for (const char* name :
          {"allocate_kv_cache", "reshape_and_cache", "reconstruct_from_cache", "copy_blocks",
           "single_query_cached_kv_attention", "single_query_cached_kv_attention_v1",

@@ -1,8 +1,59 @@
-"""The `tvm.backends` entry point, which runs at every `import tvm`."""
+"""Joins kvffi to TVM: the `tvm.backends` entry point, and taking over the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+from types import TracebackType
 
 from . import _ffi
+from .settings import StorageType, storage_options
 
 
 def load() -> None:
-    """Adds `tvm.contrib.vllm.*` and lets TVM's cache functions accept kvffi's cache."""
+    """Runs at every `import tvm`: adds `tvm.contrib.vllm.*`, and hooks the cache functions."""
     _ffi.get("kvffi.register_with_tvm")()
+    wanted = os.environ.get("KVFFI_INSTALL", "").strip().lower()
+    if wanted in ("1", "true", "yes", "on"):
+        _set_installed(None)
+    elif wanted not in ("", "0", "false", "no", "off"):
+        raise ValueError(f"KVFFI_INSTALL must be 1 or 0, but is {wanted!r}")
+
+
+def install(*, kv_dtype: StorageType = None) -> contextlib.AbstractContextManager[None]:
+    """From now on, CPU models compiled with TVM's paged cache get a `kvffi.PagedKVCache`.
+
+    `kv_dtype` is as for `PagedKVCache`; its default is KVFFI_KV_DTYPE, else the model's own type.
+    Used in a `with` statement, this lasts to the end of the block.
+    """
+    importlib.import_module("tvm")
+    _ffi.get("kvffi.register_with_tvm")()  # in case TVM was told not to load plugins
+    return _Restore(_set_installed(kv_dtype))
+
+
+def uninstall() -> None:
+    """Models get TVM's own cache again. Caches that exist keep working."""
+    _ffi.get("kvffi.install")(None)
+
+
+def _set_installed(kv_dtype: StorageType) -> object:
+    if kv_dtype is None:
+        kv_dtype = os.environ.get("KVFFI_KV_DTYPE") or None
+    return _ffi.get("kvffi.install")(storage_options(kv_dtype))
+
+
+class _Restore(contextlib.AbstractContextManager[None]):
+    def __init__(self, earlier: object) -> None:
+        self._earlier = earlier
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        _ffi.get("kvffi.install")(self._earlier)

@@ -1,0 +1,60 @@
+#include "cache/config.h"
+
+#include "kernels/kernels.h"
+#include "support/error.h"
+
+namespace kvffi {
+namespace {
+
+constexpr int64_t kMaxPageSize = int64_t{1} << 20;
+
+void CheckRetrieval(const RetrievalConfig& retrieval, int64_t page_size) {
+  CheckRange("budget", retrieval.budget, 1, kMaxTokens);
+  CheckRange("first", retrieval.first, 1, kMaxTokens);
+  CheckRange("latest", retrieval.latest, 1, kMaxTokens);
+  CheckRange("dense_layers", retrieval.dense_layers, 0, INT64_MAX);
+  CheckRange("anchor_tokens", retrieval.anchor_tokens, 1, kMaxPageSize);
+  CheckRange("token_step", retrieval.token_step, 1, kMaxTokens);
+  CheckRange("layer_step", retrieval.layer_step, 1, kMaxTokens);
+  const int64_t always = RoundUp(retrieval.first, page_size) + RoundUp(retrieval.latest, page_size);
+  if (retrieval.budget < always) {
+    Fail(Error::kValue, "budget is ", retrieval.budget, " tokens, but the first and latest pages, ",
+         "which are always read, hold ", always, "; raise it, or lower first or latest");
+  }
+}
+
+}  // namespace
+
+int64_t PagesFor(int64_t max_tokens, int64_t page_size) {
+  return CeilDiv(CheckRange("max_tokens", max_tokens, 1, kMaxTokens),
+                 CheckRange("page_size", page_size, 1, kMaxPageSize));
+}
+
+void CacheConfig::Check() const {
+  CheckRange("num_layers", num_layers, 1, 4096);
+  CheckRange("num_qo_heads", num_qo_heads, 1, 4096);
+  CheckRange("num_kv_heads", num_kv_heads, 1, 4096);
+  CheckRange("head_dim", head_dim, 1, latent() ? kMaxDim : 512);
+  CheckRange("latent_dim", latent_dim, 0, head_dim);
+  CheckRange("page_size", page_size, 1, kMaxPageSize);
+  CheckRange("the number of pages", num_pages, 1, INT32_MAX);
+  if (num_qo_heads % num_kv_heads != 0) {
+    Fail(Error::kValue, "num_qo_heads (", num_qo_heads, ") must be a multiple of num_kv_heads (",
+         num_kv_heads, ")");
+  }
+  if (latent() && storage.k != storage.v) {
+    Fail(Error::kValue, "an MLA cache stores keys only, so kv_dtype must be a single type");
+  }
+  if (quantized() && page_size % kTileTokens != 0) {
+    Fail(Error::kValue, "quantized storage groups 16 tokens, so page_size must be a multiple of ",
+         "16, but is ", page_size);
+  }
+  if (!layer_windows.empty() && std::ssize(layer_windows) != num_layers) {
+    Fail(Error::kValue, "layer_windows must have an entry for each of the ", num_layers,
+         " layers, but has ", layer_windows.size());
+  }
+  for (const int64_t size : layer_windows) CheckRange("a layer's window", size, 0, kMaxTokens);
+  if (retrieval) CheckRetrieval(*retrieval, page_size);
+}
+
+}  // namespace kvffi

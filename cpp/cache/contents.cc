@@ -1,0 +1,100 @@
+// PagedKVCache: keys and values in and out, with no attention.
+#include "cache/paged_kv_cache.h"
+
+namespace kvffi {
+
+void PagedKVCacheObj::Inspect(SeqId id, int64_t begin, int64_t end,
+                              const std::function<void(const Pages&, const Sequence&)>& read) {
+  Lock lock(mutex_);
+  const Sequence& seq = Await(lock, id);
+  if (seq.user == nullptr) CheckIdle(id, seq);
+  CheckRange("end", end, 0, seq.length);
+  CheckRange("start", begin, 0, end);
+  for (const Growth& growth : step_.growths) {
+    if (step_.open && growth.seq == &seq && end > growth.old_length) ZeroUnrunLayers(growth);
+  }
+  read(pages_, seq);
+}
+
+std::pair<ffi::Tensor, ffi::Tensor> PagedKVCacheObj::Read(SeqId id, int64_t begin,
+                                                          std::optional<int64_t> end) {
+  const int64_t stop = end ? *end : Length(id);
+  ffi::Tensor k;
+  ffi::Tensor v;
+  Inspect(id, begin, stop, [&](const Pages& pages, const Sequence& seq) {
+    const auto allocate = [&](int64_t dim) {
+      return EmptyTensor({config_.num_layers, stop - begin, config_.num_kv_heads, dim},
+                         ToDLDataType(config_.dtype));
+    };
+    k = allocate(config_.head_dim);
+    v = allocate(config_.v_dim());
+    for (int64_t layer = 0; layer < config_.num_layers; ++layer) {
+      ReadLayer(pages, {seq, layer, begin, stop}, HeadRows::OfLayer(TensorArg("k", k), layer),
+                HeadRows::OfLayer(TensorArg("v", v), layer));
+    }
+  });
+  return {k, v};
+}
+
+void PagedKVCacheObj::Write(SeqId id, const TensorArg& k, const std::optional<TensorArg>& v) {
+  const auto check = [&](const TensorArg& rows, int64_t tokens) {
+    rows.OnCpu().Type(config_.dtype);
+    rows.Shape({config_.num_layers, tokens, config_.num_kv_heads, config_.head_dim})
+        .ContiguousRows();
+  };
+  check(k, kAnySize);
+  // An MLA cache takes back the values that Read gave, which are a copy of part of the keys.
+  if (!config_.latent()) {
+    if (!v) Fail(Error::kType, "v must be a tensor, but is None");
+    check(*v, k.size(1));
+  }
+  Lock lock(mutex_);
+  Sequence& seq = Claim(lock, id);
+  CheckCommitted(id, seq);
+  if (k.size(1) == 0) return;
+  Growth growth = {&seq, k.size(1)};
+  pages_.Grow({&growth, 1}, Filling::kWhole);
+  for (int64_t layer = 0; layer < config_.num_layers; ++layer) {
+    WriteLayer(pages_, {seq, layer, growth.old_length, seq.length}, HeadRows::OfLayer(k, layer),
+               v && !config_.latent() ? HeadRows::OfLayer(*v, layer) : HeadRows{});
+  }
+  pages_.Confirm(growth);
+  Settle(seq);
+}
+
+void PagedKVCacheObj::BeginFill(SeqId id, int64_t count) {
+  Lock lock(mutex_);
+  Sequence& seq = Claim(lock, id);
+  CheckCommitted(id, seq);
+  Growth growth = {&seq, CheckRange("the number of tokens", count, 0, kMaxTokens)};
+  seq.awaited_from = seq.length;
+  if (count > 0) pages_.Grow({&growth, 1}, Filling::kWhole);
+  pages_.Confirm(growth);
+  seq.awaited_layers.assign(config_.num_layers, true);
+}
+
+void PagedKVCacheObj::FillLayer(SeqId id, int64_t layer,
+                                const std::function<void(const Pages&, const TokenRange&)>& write) {
+  Lock lock(mutex_);
+  Sequence& seq = Await(lock, id);
+  CheckRange("layer", layer, 0, config_.num_layers - 1);
+  if (seq.awaited_layers.empty() || !seq.awaited_layers[layer]) {
+    Fail(Error::kRuntime, Name(id), " is not waiting for layer ", layer);
+  }
+  write(pages_, {seq, layer, seq.awaited_from, seq.length});
+  seq.awaited_layers[layer] = false;
+}
+
+void PagedKVCacheObj::FinishFill(SeqId id) {
+  Lock lock(mutex_);
+  Sequence& seq = Await(lock, id);
+  if (seq.awaited_layers.empty()) Fail(Error::kRuntime, Name(id), " is not being imported");
+  const auto missing = std::find(seq.awaited_layers.begin(), seq.awaited_layers.end(), true);
+  if (missing != seq.awaited_layers.end()) {
+    Fail(Error::kRuntime, Name(id), " still lacks layer ", missing - seq.awaited_layers.begin());
+  }
+  seq.awaited_layers.clear();
+  Settle(seq);
+}
+
+}  // namespace kvffi

@@ -1,0 +1,213 @@
+// Registers kvffi.PagedKVCache, and its methods as kvffi.cache.*.
+#include "cache/functions.h"
+
+#include <tvm/ffi/container/tuple.h>
+#include <tvm/ffi/reflection/registry.h>
+
+#include <cmath>
+
+#include "cache/settings.h"
+#include "support/dtype.h"
+
+namespace kvffi {
+namespace {
+
+using Cache = const PagedKVCache&;
+using ffi::Shape;
+using ffi::Tensor;
+using ffi::TensorView;
+using MaybeTensor = const ffi::Optional<Tensor>&;
+using Text = const std::string&;
+using Pair = ffi::Tuple<Tensor, Tensor>;
+
+PagedKVCache Create(const OptionMap& map) {
+  Options options(map);
+  CacheConfig config = ReadCacheConfig(options);
+  Rope rope = ReadRope(options, config.head_dim);
+  if (config.latent() && rope.mode() != RopeMode::kNone) {
+    Fail(Error::kValue, "an MLA cache takes no rope; rotate the positional channels beforehand");
+  }
+  const auto model_id = options.Get<std::string>("model_id", "");
+  options.RefuseUnknown();
+  PagedKVCache cache(ffi::make_object<PagedKVCacheObj>(std::move(config), std::move(rope)));
+  cache->set_model_id(model_id);
+  return cache;
+}
+
+OptionMap Config(Cache cache) {
+  const CacheConfig& config = cache->config();
+  return {{"num_layers", config.num_layers},        {"num_qo_heads", config.num_qo_heads},
+          {"num_kv_heads", config.num_kv_heads},    {"head_dim", config.head_dim},
+          {"latent_dim", config.latent_dim},        {"page_size", config.page_size},
+          {"dtype", DtypeName(config.dtype)},       {"k_dtype", DtypeName(config.storage.k)},
+          {"v_dtype", DtypeName(config.storage.v)}, {"first_layer", config.first_layer}};
+}
+
+OptionMap Stats(Cache cache) {
+  const CacheStats stats = cache->Stats();
+  return {{"page_size", cache->config().page_size},
+          {"bytes_per_token", cache->config().BytesPerToken()},
+          {"total_pages", stats.total_pages},
+          {"free_pages", stats.free_pages},
+          {"cached_pages", stats.cached_pages},
+          {"used_pages", stats.total_pages - stats.free_pages - stats.cached_pages},
+          {"sequences", stats.sequences},
+          {"prefix_hits", stats.prefix_hits},
+          {"reused_tokens", stats.reused_tokens},
+          {"evictions", stats.evictions}};
+}
+
+double BytesPerToken(int64_t num_layers, int64_t num_kv_heads, int64_t head_dim, Text k, Text v) {
+  CacheConfig config;
+  config.num_layers = num_layers;
+  config.num_qo_heads = config.num_kv_heads = num_kv_heads;
+  config.head_dim = head_dim;
+  config.num_pages = 1;
+  config.storage = {ParseStorageType("kv_dtype", k), ParseStorageType("kv_dtype", v)};
+  config.Check();
+  return static_cast<double>(config.BytesPerToken());
+}
+
+// A call whose results are new tensors, unless the caller brought its own.
+struct OwnedCall {
+  OwnedCall(Cache cache, TensorView q, int64_t v_dim, ffi::Optional<Tensor> given_out)
+      : query("q", q) {
+    query.Shape({kAnySize, cache->config().num_qo_heads, kAnySize});
+    out = given_out
+              ? *given_out
+              : EmptyTensor({q.size(0), q.size(1), v_dim}, ToDLDataType(cache->config().dtype));
+  }
+
+  AttentionCall For(int64_t layer, ffi::Optional<double> scale) const {
+    const double usual = 1 / std::sqrt(static_cast<double>(std::max<int64_t>(1, query.size(2))));
+    return {layer, scale.value_or(usual), query, {"out", out}};
+  }
+
+  AttentionCall WithLogSums(int64_t layer, ffi::Optional<double> scale) {
+    AttentionCall call = For(layer, scale);
+    lse = EmptyTensor({query.size(0), query.size(1)}, kFloat32);
+    call.lse.emplace("lse", lse);
+    return call;
+  }
+
+  TensorArg query;
+  Tensor out;
+  Tensor lse;
+};
+
+Tensor Attention(Cache cache, int64_t layer, TensorView q, TensorView k, MaybeTensor v,
+                 ffi::Optional<double> scale, ffi::Optional<Tensor> out) {
+  const OwnedCall call(cache, q, cache->config().v_dim(), std::move(out));
+  cache->Attention(call.For(layer, scale), {"k", k}, OptionalArg("v", v));
+  return call.out;
+}
+
+Pair CrossAttention(Cache cache, int64_t layer, TensorView q, ffi::Optional<double> scale,
+                    bool include_step) {
+  using Scope = PagedKVCacheObj::Scope;
+  OwnedCall call(cache, q, cache->config().v_dim(), {});
+  cache->CrossAttention(call.WithLogSums(layer, scale),
+                        include_step ? Scope::kAll : Scope::kEarlier);
+  return Pair(call.out, call.lse);
+}
+
+Pair SelfAttention(Cache cache, int64_t layer, TensorView q, TensorView k, TensorView v,
+                   ffi::Optional<double> scale) {
+  OwnedCall call(cache, q, TensorArg("v", v).Shape({kAnySize, kAnySize, kAnySize}).size(2), {});
+  cache->SelfAttention(call.WithLogSums(layer, scale), {"k", k}, {"v", v});
+  return Pair(call.out, call.lse);
+}
+
+void RegisterSequences() {
+  ffi::reflection::GlobalDef()
+      .def("kvffi.cache.add_sequence",
+           [](Cache cache, int64_t id, const ffi::Optional<Shape>& tokens, Text salt) {
+             return cache->AddSequence(id, AsInts(tokens), salt);
+           })
+      .def("kvffi.cache.remove_sequence",
+           [](Cache cache, int64_t id) { cache->RemoveSequence(id); })
+      .def("kvffi.cache.fork_sequence",
+           [](Cache cache, int64_t parent, int64_t child, ffi::Optional<int64_t> position) {
+             cache->Fork(parent, child, AsOptional(position));
+           })
+      .def("kvffi.cache.pop", [](Cache cache, int64_t id, int64_t count) { cache->Pop(id, count); })
+      .def("kvffi.cache.enable_window", [](Cache cache, int64_t id, int64_t size,
+                                           int64_t sinks) { cache->EnableWindow(id, size, sinks); })
+      .def("kvffi.cache.publish", [](Cache cache, int64_t id, const Shape& tokens,
+                                     Text salt) { cache->Publish(id, AsInts(tokens), salt); })
+      .def("kvffi.cache.clear", [](Cache cache) { cache->Clear(); })
+      .def("kvffi.cache.contains", [](Cache cache, int64_t id) { return cache->Contains(id); })
+      .def("kvffi.cache.length", [](Cache cache, int64_t id) { return cache->Length(id); })
+      .def("kvffi.cache.read",
+           [](Cache cache, int64_t id, int64_t start, ffi::Optional<int64_t> end) {
+             const auto [k, v] = cache->Read(id, start, AsOptional(end));
+             return Pair(k, v);
+           })
+      .def("kvffi.cache.write", [](Cache cache, int64_t id, TensorView k, MaybeTensor v) {
+        cache->Write(id, {"k", k}, OptionalArg("v", v));
+      });
+}
+
+void RegisterSteps() {
+  ffi::reflection::GlobalDef()
+      .def("kvffi.cache.begin_forward",
+           [](Cache cache, const Shape& ids, const Shape& lengths,
+              const ffi::Optional<Shape>& tree) {
+             cache->BeginForward(AsInts(ids), AsInts(lengths), AsInts(tree));
+           })
+      .def("kvffi.cache.end_forward",
+           [](Cache cache) {
+             if (!cache->EndForward())
+               Fail(Error::kRuntime, "there is no open forward step to end");
+           })
+      .def("kvffi.cache.abort_forward", [](Cache cache) { cache->AbortForward(); })
+      .def("kvffi.cache.commit",
+           [](Cache cache, const Shape& ids, const Shape& leaves) {
+             cache->Commit(AsInts(ids), AsInts(leaves));
+           })
+      .def("kvffi.cache.query_positions", [](Cache cache) { return cache->QueryPositions(); })
+      .def("kvffi.cache.attention", Attention)
+      .def("kvffi.cache.cross_attention", CrossAttention)
+      .def("kvffi.cache.self_attention", SelfAttention)
+      .def("kvffi.cache.append", [](Cache cache, int64_t layer, TensorView k, MaybeTensor v) {
+        cache->Append(layer, {"k", k}, OptionalArg("v", v));
+      });
+}
+
+}  // namespace
+
+void MergeAttention(TensorView out, TensorView lse, TensorView other_out, TensorView other_lse) {
+  const TensorArg mine = TensorArg("out", out).OnCpu().Shape({kAnySize, kAnySize, kAnySize});
+  const int64_t tokens = mine.size(0);
+  const int64_t heads = mine.size(1);
+  const int64_t dim = CheckRange("the size of out", mine.size(2), 1, kMaxDim);
+  const TensorArg theirs =
+      TensorArg("other_out", other_out).OnCpu().Type(mine.FloatType()).Shape({tokens, heads, dim});
+  const auto sums = [&](const char* name, TensorView view) {
+    return TensorArg(name, view)
+        .OnCpu()
+        .Type(kFloat32)
+        .Shape({tokens, heads})
+        .Contiguous()
+        .data<float>();
+  };
+  MergeResults(HeadRows::Of(mine.ContiguousRows().Writable().Apart(theirs)), sums("lse", lse),
+               HeadRows::Of(theirs.ContiguousRows()), sums("other_lse", other_lse), tokens, heads,
+               dim);
+}
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  ffi::reflection::ObjectDef<PagedKVCacheObj>();  // NOLINT(bugprone-unused-raii)
+  ffi::reflection::GlobalDef()
+      .def("kvffi.cache.create", Create)
+      .def("kvffi.cache.config", Config)
+      .def("kvffi.cache.stats", Stats)
+      .def("kvffi.cache.model_id", [](Cache cache) { return cache->model_id(); })
+      .def("kvffi.cache.set_model_id", [](Cache cache, Text id) { cache->set_model_id(id); })
+      .def("kvffi.merge_attention", MergeAttention)
+      .def("kvffi.bytes_per_token", BytesPerToken);
+  RegisterSequences();
+  RegisterSteps();
+}
+
+}  // namespace kvffi

@@ -1,0 +1,31 @@
+// Argument conversions that the registered cache functions share.
+#pragma once
+
+#include "cache/paged_kv_cache.h"
+
+namespace kvffi {
+
+inline Ints AsInts(const ffi::Shape& values) { return {values.data(), values.size()}; }
+
+inline std::optional<Ints> AsInts(const ffi::Optional<ffi::Shape>& values) {
+  if (!values.has_value()) return std::nullopt;
+  return AsInts(values.value());  // the span is into the shape, which `values` keeps alive
+}
+
+template <typename T>
+std::optional<T> AsOptional(const ffi::Optional<T>& value) {
+  return value.has_value() ? std::optional<T>(value.value()) : std::nullopt;
+}
+
+inline std::optional<TensorArg> OptionalArg(const char* name,
+                                            const ffi::Optional<ffi::Tensor>& tensor) {
+  if (!tensor.has_value()) return std::nullopt;
+  const ffi::Tensor held = tensor.value();
+  return TensorArg(name, held);
+}
+
+// Makes (out, lse) the attention over the keys of both results.
+void MergeAttention(ffi::TensorView out, ffi::TensorView lse, ffi::TensorView other_out,
+                    ffi::TensorView other_lse);
+
+}  // namespace kvffi

@@ -1,0 +1,211 @@
+#include "cache/paged_kv_cache.h"
+
+#include <tvm/ffi/extra/c_env_api.h>
+
+#include <chrono>
+
+#include "kernels/dispatch.h"
+#include "support/threads.h"
+
+namespace kvffi {
+namespace {
+
+CacheConfig Checked(CacheConfig config) {
+  config.Check();
+  // A bad KVFFI_ISA or KVFFI_NUM_THREADS raises now, and not halfway through a change.
+  ActiveKernels();
+  NumThreads();
+  return config;
+}
+
+}  // namespace
+
+PagedKVCacheObj::PagedKVCacheObj(CacheConfig config, Rope rope, Rope local_rope)
+    : config_(Checked(std::move(config))),
+      rope_(std::move(rope)),
+      local_rope_(std::move(local_rope)),
+      pages_(config_) {}
+
+PagedKVCacheObj::~PagedKVCacheObj() = default;
+
+std::string PagedKVCacheObj::Name(SeqId id) {
+  return id.hidden ? "a held sequence" : Concat("sequence ", id.value);
+}
+
+Sequence& PagedKVCacheObj::Find(SeqId id) {
+  const auto found = sequences_.find(id);
+  if (found == sequences_.end()) Fail(Error::kKey, Name(id), " is not in the cache");
+  return found->second;
+}
+
+void PagedKVCacheObj::CheckUnused(SeqId id) const {
+  if (!sequences_.contains(id)) return;
+  Fail(Error::kValue, Name(id), " is already in the cache; remove it or use another id");
+}
+
+void PagedKVCacheObj::Wait(Lock& lock) {
+  if (step_.open && step_.owner.expired()) return UndoStep();  // its thread has ended
+  if (released_.wait_for(lock, std::chrono::milliseconds(50)) == std::cv_status::no_timeout) return;
+  lock.unlock();  // Ctrl-C ends the wait, and its handler may call this cache
+  if (TVMFFIEnvCheckSignals() != 0) throw ffi::EnvErrorAlreadySet();
+  lock.lock();
+}
+
+Sequence& PagedKVCacheObj::Await(Lock& lock, SeqId id) {
+  for (;; Wait(lock)) {
+    Sequence& seq = Find(id);
+    if (seq.user == nullptr || seq.user == ThisThread().get()) return seq;
+  }
+}
+
+bool PagedKVCacheObj::AnyInUseElsewhere(Ints ids) {
+  return std::ranges::any_of(ids, [&](int64_t id) {
+    const void* user = Find(id).user;
+    return user != nullptr && user != ThisThread().get();
+  });
+}
+
+void PagedKVCacheObj::CheckIdle(SeqId id, const Sequence& seq) {
+  if (seq.user != nullptr) {
+    Fail(Error::kRuntime, Name(id), " is part of the open forward step; end the step first");
+  }
+  if (!seq.awaited_layers.empty()) {
+    Fail(Error::kRuntime, Name(id),
+         " still waits for imported data; finish the import or remove it");
+  }
+}
+
+void PagedKVCacheObj::CheckCommitted(SeqId id, const Sequence& seq) {
+  if (!seq.tree.empty()) Fail(Error::kRuntime, Name(id), " ends in a token tree; commit it first");
+}
+
+Sequence& PagedKVCacheObj::Claim(Lock& lock, SeqId id) {
+  Sequence& seq = Await(lock, id);
+  CheckIdle(id, seq);
+  return seq;
+}
+
+int64_t PagedKVCacheObj::AddSequence(SeqId id, std::optional<Ints> tokens, std::string_view salt) {
+  const Lock lock(mutex_);
+  CheckUnused(id);
+  Sequence& seq = sequences_[id];
+  if (tokens) seq = pages_.Reuse(*tokens, salt);
+  prefix_hits_ += seq.length > 0 ? 1 : 0;
+  reused_tokens_ += seq.length;
+  return seq.length;
+}
+
+void PagedKVCacheObj::RemoveSequence(SeqId id) {
+  Lock lock(mutex_);
+  Sequence& seq = Await(lock, id);
+  if (seq.user != nullptr) CheckIdle(id, seq);
+  pages_.Release(seq);
+  sequences_.erase(id);
+}
+
+void PagedKVCacheObj::Fork(SeqId parent, SeqId child, std::optional<int64_t> position) {
+  Lock lock(mutex_);
+  const Sequence& seq = Claim(lock, parent);
+  CheckUnused(child);
+  CheckCommitted(parent, seq);
+  const int64_t at = CheckRange("position", position.value_or(seq.length), 0, seq.length);
+  sequences_[child] = pages_.Fork(seq, at);
+}
+
+void PagedKVCacheObj::Pop(SeqId id, int64_t count) {
+  Lock lock(mutex_);
+  Sequence& seq = Claim(lock, id);
+  CheckRange("the number of tokens to pop", count, 0, seq.length);
+  if (seq.window.dropped > 0 && seq.length - count < seq.window.sinks) {
+    Fail(Error::kValue, "cannot pop ", count, " tokens: the window of ", Name(id),
+         " has dropped those before its latest ", seq.length - seq.window.sinks);
+  }
+  const bool had_tree = !seq.tree.empty();
+  pages_.Truncate(seq, seq.length - count);
+  if (had_tree) Settle(seq);
+}
+
+void PagedKVCacheObj::EnableWindow(SeqId id, int64_t size, int64_t sinks) {
+  Lock lock(mutex_);
+  Sequence& seq = Claim(lock, id);
+  CheckRange("the window's size", size, 1, kMaxTokens);
+  CheckRange("sinks", sinks, 0, size - 1);
+  if (seq.window.size > 0 && (seq.window.size != size || seq.window.sinks != sinks)) {
+    Fail(Error::kValue, Name(id), " already has a window of ", seq.window.size, " with ",
+         seq.window.sinks, " sinks");
+  }
+  seq.window.size = size;
+  seq.window.sinks = sinks;
+}
+
+void PagedKVCacheObj::Publish(SeqId id, Ints tokens, std::string_view salt) {
+  Lock lock(mutex_);
+  pages_.Publish(Claim(lock, id), tokens, salt);
+}
+
+void PagedKVCacheObj::Clear() {
+  Lock lock(mutex_);
+  if (OwnsStep()) UndoStep();
+  const auto in_use = [](const auto& entry) { return !entry.first.hidden && entry.second.user; };
+  while (std::ranges::any_of(sequences_, in_use)) Wait(lock);
+  pages_.UnpublishAll();
+  for (auto& [id, seq] : sequences_) {
+    if (!id.hidden) pages_.Release(seq);
+  }
+  std::erase_if(sequences_, [](const auto& entry) { return !entry.first.hidden; });
+}
+
+SeqId PagedKVCacheObj::NewHiddenId() {
+  const Lock lock(mutex_);
+  SeqId id = ++last_hidden_id_;
+  id.hidden = true;
+  return id;
+}
+
+bool PagedKVCacheObj::Contains(SeqId id) {
+  const Lock lock(mutex_);
+  return sequences_.contains(id);
+}
+
+int64_t PagedKVCacheObj::Length(SeqId id) {
+  Lock lock(mutex_);
+  return Await(lock, id).length;
+}
+
+CacheStats PagedKVCacheObj::Stats() {
+  const Lock lock(mutex_);
+  const PagePool& pool = pages_.pool();
+  CacheStats stats = {config_.num_pages, pool.num_free(), pool.num_cached(), 0, 0,
+                      prefix_hits_,      reused_tokens_,  pool.num_evicted()};
+  for (const auto& [id, seq] : sequences_) {
+    if (id.hidden) continue;
+    ++stats.sequences;
+    stats.tokens += seq.length;
+  }
+  return stats;
+}
+
+std::string PagedKVCacheObj::model_id() {
+  const Lock lock(mutex_);
+  return model_id_;
+}
+
+void PagedKVCacheObj::set_model_id(std::string id) {
+  if (!IsUtf8(id)) Fail(Error::kValue, "model_id must be UTF-8 text, but is ", Quote(id));
+  const Lock lock(mutex_);
+  if (id != model_id_) pages_.UnpublishAll();
+  model_id_ = std::move(id);
+}
+
+ffi::Any PagedKVCacheObj::attachment(const std::string& name) {
+  const Lock lock(mutex_);
+  const auto found = attachments_.find(name);
+  return found == attachments_.end() ? ffi::Any() : found->second;
+}
+
+void PagedKVCacheObj::set_attachment(const std::string& name, ffi::Any value) {
+  const Lock lock(mutex_);
+  std::swap(attachments_[name], value);  // the old value goes after the lock has
+}
+
+}  // namespace kvffi

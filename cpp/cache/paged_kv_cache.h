@@ -1,0 +1,174 @@
+// The cache object. It checks arguments and the order of calls, and keeps threads apart; the parts
+// that it joins do the work. Its methods are defined by topic, in the files named below.
+#pragma once
+
+#include <tvm/ffi/object.h>
+
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "cache/rope.h"
+#include "cache/step.h"
+#include "cache/token_io.h"
+#include "support/tensor.h"
+
+namespace kvffi {
+
+// Callers may use any 64-bit id. Sequences that kvffi holds for itself have hidden ones, which
+// Clear leaves alone and no statistic counts but those of pages.
+struct SeqId {
+  SeqId(int64_t own_value) : value(own_value) {}  // NOLINT(google-explicit-constructor)
+
+  int64_t value;
+  bool hidden = false;
+
+  auto operator<=>(const SeqId&) const = default;
+};
+
+struct CacheStats {
+  int64_t total_pages;
+  int64_t free_pages;
+  int64_t cached_pages;
+  int64_t sequences;
+  int64_t tokens;  // summed over sequences, so shared ones count again
+  int64_t prefix_hits;
+  int64_t reused_tokens;
+  int64_t evictions;
+};
+
+// What a layer's attention is given. Rows cover the step's tokens, in the order of the batch.
+struct AttentionCall {
+  int64_t layer;
+  double scale;
+  TensorArg q;
+  TensorArg out;
+  std::optional<TensorArg> lse = {};
+};
+
+using Ints = std::span<const int64_t>;
+
+class PagedKVCacheObj : public ffi::Object {
+ public:
+  // `local_rope`, if it has a mode, serves the layers that have a window of their own.
+  PagedKVCacheObj(CacheConfig config, Rope rope, Rope local_rope = {});
+  ~PagedKVCacheObj();
+
+  const CacheConfig& config() const { return config_; }
+  const Rope& rope() const { return rope_; }
+
+  // paged_kv_cache.cc: sequences.
+  int64_t AddSequence(SeqId id, std::optional<Ints> tokens = {}, std::string_view salt = "");
+  void RemoveSequence(SeqId id);
+  void Fork(SeqId parent, SeqId child, std::optional<int64_t> position);
+  void Pop(SeqId id, int64_t count);
+  void EnableWindow(SeqId id, int64_t size, int64_t sinks);
+  void Publish(SeqId id, Ints tokens, std::string_view salt);
+  void Clear();
+  SeqId NewHiddenId();
+  bool Contains(SeqId id);
+  int64_t Length(SeqId id);
+  CacheStats Stats();
+  std::string model_id();
+  void set_model_id(std::string id);
+
+  // forward.cc: steps.
+  void BeginForward(Ints ids, Ints lengths, std::optional<Ints> tree);
+  bool EndForward();    // whether a step was open
+  void AbortForward();  // undoes this thread's step, if it has one
+  void Commit(Ints ids, Ints leaves);
+  ffi::Tensor QueryPositions();
+
+  // layers.cc: one layer of the open step. An MLA cache takes no `v`.
+  void Attention(const AttentionCall& call, const TensorArg& k, const std::optional<TensorArg>& v);
+  // call.q is [tokens or more, query heads + 2 * KV heads, head_dim].
+  void FusedAttention(const AttentionCall& call);
+  void Append(int64_t layer, const TensorArg& k, const std::optional<TensorArg>& v);
+  enum class Scope : uint8_t {
+    kEarlier,  // the tokens before this step
+    kAll,      // the step's own too, which the layer must have appended
+    kAsTvm,    // kAll in a step that only decodes, once the layer has appended
+  };
+  // Over what the layer holds, which is left as it is. Only inline RoPE is applied.
+  void CrossAttention(const AttentionCall& call, Scope scope);
+  // Among the step's own tokens, with any heads and sizes. Only inline RoPE is applied.
+  void SelfAttention(const AttentionCall& call, const TensorArg& k, const TensorArg& v);
+
+  // contents.cc: keys and values as stored, as [layer, token, KV head, channel].
+  std::pair<ffi::Tensor, ffi::Tensor> Read(SeqId id, int64_t begin, std::optional<int64_t> end);
+  // Calls read(pages, seq), with the cache locked, once tokens [begin, end) can be read.
+  void Inspect(SeqId id, int64_t begin, int64_t end,
+               const std::function<void(const Pages&, const Sequence&)>& read);
+  void Write(SeqId id, const TensorArg& k, const std::optional<TensorArg>& v);
+  // Tokens that come from elsewhere, a layer at a time. Until FinishFill the sequence can only be
+  // filled or removed. `write` gets the range to pass to WriteTokens.
+  void BeginFill(SeqId id, int64_t count);
+  void FillLayer(SeqId id, int64_t layer,
+                 const std::function<void(const Pages&, const TokenRange&)>& write);
+  void FinishFill(SeqId id);
+
+  // What the layers above keep with a cache, such as the arguments that TVM made it with.
+  ffi::Any attachment(const std::string& name);
+  void set_attachment(const std::string& name, ffi::Any value);
+
+  static constexpr bool _type_mutable = true;
+  TVM_FFI_DECLARE_OBJECT_INFO_FINAL("kvffi.PagedKVCache", PagedKVCacheObj, ffi::Object);
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  static std::string Name(SeqId id);
+  Sequence& Find(SeqId id);
+  void CheckUnused(SeqId id) const;
+  // Waits until no other thread's step, save or load has the sequence.
+  Sequence& Await(Lock& lock, SeqId id);
+  // As Await, then refuses a sequence that is in this thread's step or is being filled.
+  Sequence& Claim(Lock& lock, SeqId id);
+  static void CheckIdle(SeqId id, const Sequence& seq);
+  static void CheckCommitted(SeqId id, const Sequence& seq);
+  bool AnyInUseElsewhere(Ints ids);
+  void Wait(Lock& lock);
+  void Settle(Sequence& seq) { pages_.Settle(seq, std::ssize(sequences_)); }
+
+  void CheckBatch(Ints ids, Ints lengths, std::optional<Ints> tree);
+  bool OwnsStep() const { return step_.open && step_.owner.lock() == ThisThread(); }
+  void CheckStepOpen(const char* what) const;
+  void ZeroUnrunLayers(const Growth& growth);
+  void UndoStep();
+  void CloseStep();
+
+  void CheckLayer(const char* what, int64_t layer) const;
+  HeadRows CheckRows(const TensorArg& rows, int64_t heads, int64_t dim) const;
+  AttentionJob CheckCall(const AttentionCall& call, int64_t heads, int64_t k_dim,
+                         int64_t v_dim) const;
+  HeadRows CheckValues(const std::optional<TensorArg>& v) const;
+  Rope& RopeOf(int64_t layer);
+  void AppendAndAttend(int64_t layer, AttentionJob job, HeadRows k, HeadRows v);
+  void AppendRows(int64_t layer, HeadRows k, HeadRows v, TokenRope rope);
+  void AttendStored(int64_t layer, AttentionJob job, Step::Keys keys);
+
+  const CacheConfig config_;
+  Rope rope_;
+  Rope local_rope_;
+
+  std::mutex mutex_;
+  std::condition_variable released_;
+  Pages pages_;
+  std::map<SeqId, Sequence> sequences_;
+  Step step_;
+  std::vector<int64_t> sorted_ids_;  // scratch
+  std::string model_id_;
+  std::map<std::string, ffi::Any> attachments_;
+  int64_t last_hidden_id_ = 0;
+  int64_t prefix_hits_ = 0;
+  int64_t reused_tokens_ = 0;
+};
+
+class PagedKVCache : public ffi::ObjectRef {
+ public:
+  explicit PagedKVCache(ffi::ObjectPtr<PagedKVCacheObj> object) : ObjectRef(std::move(object)) {}
+  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(PagedKVCache, ffi::ObjectRef, PagedKVCacheObj);
+};
+
+}  // namespace kvffi

@@ -1,0 +1,103 @@
+#include "cache/settings.h"
+
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/shape.h>
+
+#include <algorithm>
+
+#include "support/dtype.h"
+
+namespace kvffi {
+namespace {
+
+// "q8", or the keys' and the values' types with a comma between them.
+TileFormat ParseFormat(std::string_view text) {
+  const size_t comma = text.find(',');
+  const Dtype k = ParseStorageType("kv_dtype", text.substr(0, comma));
+  return {k, comma == text.npos ? k : ParseStorageType("kv_dtype", text.substr(comma + 1))};
+}
+
+template <typename Enum>
+Enum ReadChoice(Options& options, const char* name, Enum fallback,
+                std::initializer_list<std::string_view> choices) {
+  const std::optional<std::string> given = options.Find<std::string>(name);
+  if (!given) return fallback;
+  std::string plain = *given;
+  for (char& c : plain) c = c == '-' ? '_' : c >= 'A' && c <= 'Z' ? static_cast<char>(c + 32) : c;
+  const auto* found = std::ranges::find(choices, plain);
+  if (found != choices.end()) return static_cast<Enum>(found - choices.begin());
+  std::string names;
+  for (const std::string_view choice : choices) names += Concat(names.empty() ? "" : ", ", choice);
+  Fail(Error::kValue, name, " must be one of ", names, ", but is ", Quote(*given));
+}
+
+RetrievalConfig ReadRetrieval(Options options) {
+  RetrievalConfig config;
+  const auto read = [&](const char* name, auto& field) { field = options.Get(name, field); };
+  read("budget", config.budget);
+  read("first", config.first);
+  read("latest", config.latest);
+  read("dense_layers", config.dense_layers);
+  read("anchor_tokens", config.anchor_tokens);
+  read("accumulate", config.accumulate);
+  read("token_step", config.token_step);
+  read("layer_step", config.layer_step);
+  config.anchor =
+      ReadChoice(options, "anchor", config.anchor, {"mean", "max", "quest", "stride", "important"});
+  config.selection =
+      ReadChoice(options, "selection", config.selection, {"layer", "kv_head", "query_head"});
+  options.RefuseUnknown();
+  return config;
+}
+
+}  // namespace
+
+void StorageSettings::ApplyTo(CacheConfig& config) const {
+  config.storage = storage.value_or(TileFormat{config.dtype, config.dtype});
+  config.retrieval = retrieval;
+}
+
+StorageSettings ReadStorageSettings(Options& options) {
+  StorageSettings settings;
+  if (const auto text = options.Find<std::string>("kv_dtype"))
+    settings.storage = ParseFormat(*text);
+  if (const auto map = options.Find<OptionMap>("retrieval")) {
+    settings.retrieval = ReadRetrieval(Options(*map));
+  }
+  return settings;
+}
+
+CacheConfig ReadCacheConfig(Options& options) {
+  CacheConfig config;
+  config.num_layers = options.Require<int64_t>("num_layers");
+  config.num_qo_heads = options.Require<int64_t>("num_qo_heads");
+  config.num_kv_heads = options.Require<int64_t>("num_kv_heads");
+  config.head_dim = options.Require<int64_t>("head_dim");
+  config.latent_dim = options.Get<int64_t>("latent_dim", 0);
+  config.page_size = options.Get("page_size", config.page_size);
+  config.num_pages = PagesFor(options.Require<int64_t>("max_tokens"), config.page_size);
+  config.dtype = ParseFloatType("dtype", options.Get<std::string>("dtype", "float16"));
+  if (const auto windows = options.Find<ffi::Shape>("layer_windows")) {
+    config.layer_windows.assign(windows->begin(), windows->end());
+  }
+  config.constant_prefix_hash = options.Get("_constant_prefix_hash", false);
+  ReadStorageSettings(options).ApplyTo(config);
+  config.Check();
+  return config;
+}
+
+Rope ReadRope(Options& options, int64_t head_dim) {
+  const auto map = options.Find<OptionMap>("rope");
+  if (!map) return {};
+  Options rope(*map);
+  const auto given = rope.Get("frequencies", ffi::Array<double>());
+  const int64_t dim = given.empty() ? head_dim : 2 * static_cast<int64_t>(given.size());
+  const RopeShape shape = {rope.Get("dim", dim), rope.Get("interleaved", false)};
+  const RopeMode mode = rope.Get("inline", false) ? RopeMode::kInline : RopeMode::kNormal;
+  auto rotation = MakeRotation(head_dim, shape, rope.Get("theta", 10000.0), rope.Get("scale", 1.0),
+                               {given.begin(), given.end()});
+  rope.RefuseUnknown();
+  return {mode, std::move(rotation)};
+}
+
+}  // namespace kvffi

@@ -1,0 +1,22 @@
+// Turns named options into the settings of a cache.
+#pragma once
+
+#include "cache/config.h"
+#include "cache/rope.h"
+#include "support/options.h"
+
+namespace kvffi {
+
+// The choices that a model compiled without kvffi cannot make: kv_dtype and retrieval.
+struct StorageSettings {
+  std::optional<TileFormat> storage;
+  std::optional<RetrievalConfig> retrieval;
+
+  void ApplyTo(CacheConfig& config) const;
+};
+
+StorageSettings ReadStorageSettings(Options& options);
+CacheConfig ReadCacheConfig(Options& options);
+Rope ReadRope(Options& options, int64_t head_dim);
+
+}  // namespace kvffi

@@ -1,0 +1,167 @@
+#include "serve/drop_in.h"
+
+#include <tvm/ffi/reflection/registry.h>
+
+#include "cache/settings.h"
+#include "serve/compiled_rope.h"
+
+namespace kvffi {
+namespace {
+
+enum Argument : uint8_t {
+  kSizes = 0,
+  kStages,
+  kQueryHeads,
+  kKvHeads,
+  kKeySize,
+  kValueSize,
+  kLayerKinds,
+  kRopeMode = 8,
+  kRopeScale,
+  kRopeTheta,
+  kRopeFactors,
+  kScalar,
+  kSplitRotary = 24,
+};
+
+enum LayerKind : uint8_t { kFull, kLatent, kLinear, kSliding };
+
+struct TvmSettingsObj : ffi::Object {
+  explicit TvmSettingsObj(TvmSettings own) : settings(own) {}
+
+  TvmSettings settings;
+  TVM_FFI_DECLARE_OBJECT_INFO_FINAL("kvffi._TvmSettings", TvmSettingsObj, ffi::Object);
+};
+
+// Never destroyed, so that a model may still be loading while the process exits.
+struct Installation {
+  std::mutex mutex;
+  ffi::Optional<OptionMap> options;
+}& installation = *new Installation;
+
+// Returns the options that were in force, so that the caller can put them back.
+ffi::Optional<OptionMap> Install(ffi::Optional<OptionMap> options) {
+  if (options.has_value()) {
+    Options checked(options.value());
+    ReadStorageSettings(checked);
+    checked.RefuseUnknown();
+  }
+  const std::lock_guard lock(installation.mutex);
+  return std::exchange(installation.options, std::move(options));
+}
+
+std::optional<StorageSettings> Installed() {
+  const std::lock_guard lock(installation.mutex);
+  if (!installation.options.has_value()) return std::nullopt;
+  Options options(installation.options.value());
+  return ReadStorageSettings(options);
+}
+
+// Disco gives a worker its rank but not its stage. Workers are dealt to stages in order.
+int64_t StageOfThisWorker(int64_t num_stages) {
+  if (num_stages == 1) return 0;
+  auto world_size = ffi::Function::GetGlobal("runtime.disco.world_size");
+  if (!world_size) world_size = ffi::Function::GetGlobalRequired("kvffi.disco.world_size");
+  const auto workers = (*world_size)().cast<int64_t>();
+  if (workers % num_stages != 0) {
+    Fail(Error::kValue, "the model has ", num_stages, " stages, which must divide the ", workers,
+         " workers");
+  }
+  const auto rank = ffi::Function::GetGlobalRequired("runtime.disco.worker_rank")().cast<int64_t>();
+  return rank / (workers / num_stages);
+}
+
+// Returns whether kvffi has these kinds of layer.
+bool ReadLayers(ffi::PackedArgs args, int64_t layer_window, CacheConfig& config) {
+  const auto stages = args[kStages].cast<ffi::Shape>();
+  const auto kinds = args[kLayerKinds].cast<ffi::Shape>();
+  const auto count = static_cast<int64_t>(kinds.size());
+  const auto latent = std::count(kinds.begin(), kinds.end(), kLatent);
+  const auto sliding = std::count(kinds.begin(), kinds.end(), kSliding);
+  if (latent != count && std::count(kinds.begin(), kinds.end(), kFull) + sliding != count)
+    return false;
+
+  const int64_t num_stages = static_cast<int64_t>(stages.size()) - 1;
+  const int64_t stage = StageOfThisWorker(CheckRange("the number of stages", num_stages, 1, count));
+  config.first_layer = CheckRange("a stage's first layer", stages[stage], 0, count);
+  config.num_layers =
+      CheckRange("a stage's last layer", stages[stage + 1], 0, count) - config.first_layer;
+  if (latent > 0)
+    config.latent_dim = CheckRange("the value size", args[kValueSize].cast<int64_t>(), 1, kMaxDim);
+  for (int64_t i = 0; sliding > 0 && i < config.num_layers; ++i) {
+    const bool slides = kinds[config.first_layer + i] == kSliding;
+    config.layer_windows.push_back(
+        slides ? CheckRange("the layer window", layer_window, 1, kMaxTokens) : 0);
+  }
+  return true;
+}
+
+Rope ReadRope(ffi::PackedArgs args, const CacheConfig& config, const TvmSettings& tvm) {
+  auto mode =
+      static_cast<RopeMode>(CheckRange("the RoPE mode", args[kRopeMode].cast<int64_t>(), 0, 2));
+  if (mode == RopeMode::kNone || config.latent()) return {};
+  if (tvm.sliding_window) mode = RopeMode::kInline;
+  auto rotation = CompiledRotation(config, mode, args[kSplitRotary].cast<ffi::Function>(),
+                                   args[kRopeFactors].as<ffi::Tensor>());
+  rotation->theta = tvm.rope_theta;
+  rotation->scale = tvm.rope_scale;
+  return {mode, std::move(rotation)};
+}
+
+// Rotating inline, TVM gives layers with a window of their own a fixed theta.
+Rope LocalRope(const CacheConfig& config, const Rope& rope) {
+  if (config.layer_windows.empty() || rope.mode() != RopeMode::kInline) return {};
+  return {RopeMode::kInline, MakeRotation(config.head_dim, rope.rotation().shape, 10000, 1, {})};
+}
+
+}  // namespace
+
+TvmSettings TvmSettings::Of(const PagedKVCache& cache) {
+  const ffi::Any kept = cache->attachment("tvm");
+  if (const auto* object = kept.as<TvmSettingsObj>()) return object->settings;
+  if (cache->rope().mode() == RopeMode::kNone) return {};
+  return {cache->rope().rotation().scale, cache->rope().rotation().theta};
+}
+
+std::optional<PagedKVCache> CreateDropIn(ffi::PackedArgs args) {
+  const std::optional<StorageSettings> settings = Installed();
+  if (!settings || (args.size() != 28 && args.size() != 29)) return std::nullopt;
+  const auto scalar = args[kScalar].cast<ffi::TensorView>();
+  const auto sizes = args[kSizes].cast<ffi::Shape>();
+  if (scalar.device().device_type != kDLCPU || sizes.size() < 5) return std::nullopt;
+
+  CacheConfig config;
+  if (!ReadLayers(args, sizes.size() > 5 ? sizes[5] : 1024, config)) return std::nullopt;
+  config.num_qo_heads = args[kQueryHeads].cast<int64_t>();
+  config.num_kv_heads = config.latent() ? 1 : args[kKvHeads].cast<int64_t>();
+  config.head_dim = args[kKeySize].cast<int64_t>();
+  config.dtype = TensorArg("the model's type", scalar).FloatType();
+  config.page_size = sizes[3];
+  config.num_pages = PagesFor(sizes[1], config.page_size) + 1;
+  const TvmSettings tvm = {args[kRopeScale].cast<double>(),
+                           args[kRopeTheta].cast<double>(),
+                           args[kRopeFactors].as<ffi::Tensor>().has_value(),
+                           CheckRange("the batch size", sizes[0], 1, kMaxTokens),
+                           CheckRange("the prefill chunk", sizes[2], 1, kMaxTokens),
+                           sizes[4] != 0};
+  // TVM's allowance for windows, and a chunk more because ours slide when a step ends.
+  if (tvm.sliding_window) {
+    config.num_pages += 2 * tvm.max_sequences + CeilDiv(tvm.prefill_chunk, config.page_size);
+  }
+  settings->ApplyTo(config);
+  config.Check();
+
+  Rope rope = ReadRope(args, config, tvm);
+  Rope local_rope = LocalRope(config, rope);
+  PagedKVCache cache(
+      ffi::make_object<PagedKVCacheObj>(std::move(config), std::move(rope), std::move(local_rope)));
+  cache->set_attachment("tvm", ffi::ObjectRef(ffi::make_object<TvmSettingsObj>(tvm)));
+  return cache;
+}
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  ffi::reflection::ObjectDef<TvmSettingsObj>();  // NOLINT(bugprone-unused-raii)
+  ffi::reflection::GlobalDef().def("kvffi.install", Install);
+}
+
+}  // namespace kvffi

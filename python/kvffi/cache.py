@@ -1,0 +1,249 @@
+"""The paged KV cache."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import tvm_ffi
+
+from . import _ffi
+from ._arrays import Array, DtypeLike, Integers, dtype_name, integers, readable, writable
+from .settings import Rope, StorageType, rope_options, storage_options
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CacheStats:
+    """A page is free, cached (kept for prefix reuse until it is needed) or used."""
+
+    page_size: int
+    bytes_per_token: int
+    total_pages: int
+    free_pages: int
+    cached_pages: int
+    used_pages: int
+    sequences: int
+    prefix_hits: int
+    reused_tokens: int
+    evictions: int
+
+
+@tvm_ffi.register_object("kvffi.PagedKVCache")
+class PagedKVCache(tvm_ffi.Object):
+    """Keys and values of many sequences in one pool of pages, and attention over them.
+
+    Arrays are anything with DLPack, used without a copy; results are `tvm_ffi.Tensor`. A call that
+    raises changes nothing. Calls may come from several threads.
+
+    Args:
+        max_tokens: The size of the pool, which all sequences share. Memory is taken as it fills.
+        dtype: Of q, k, v and the output: float16, bfloat16 or float32.
+        kv_dtype: How they are stored: `dtype`, another float type, "q8", "q4" or a (K, V) pair.
+        model_id: Names the weights. Snapshots and stores check it.
+        rope: The rotary embedding that `attention` applies, if any.
+        layer_windows: For each layer, how many of the latest tokens a query sees, or None for all.
+        latent_dim: For MLA: a token's value is the first `latent_dim` channels of its key.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_layers: int,
+        num_qo_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        max_tokens: int,
+        page_size: int = 16,
+        dtype: DtypeLike = "float16",
+        kv_dtype: StorageType = None,
+        model_id: str = "",
+        rope: Rope | None = None,
+        layer_windows: Sequence[int | None] | None = None,
+        latent_dim: int | None = None,
+    ) -> None:
+        options = {
+            "num_layers": num_layers,
+            "num_qo_heads": num_qo_heads,
+            "num_kv_heads": num_kv_heads,
+            "head_dim": head_dim,
+            "max_tokens": max_tokens,
+            "page_size": page_size,
+            "dtype": dtype_name(dtype),
+            "model_id": model_id,
+            "rope": rope_options(rope),
+            "layer_windows": None if layer_windows is None else [w or 0 for w in layer_windows],
+            "latent_dim": latent_dim,
+            **storage_options(kv_dtype),
+        }
+        self.__init_handle_by_constructor__(_ffi.get("kvffi.cache.create"), options)
+
+    def __repr__(self) -> str:
+        config = _ffi.get("kvffi.cache.config")(self)
+        return f"<kvffi.PagedKVCache {' '.join(f'{k}={v}' for k, v in config.items())}>"
+
+    @property
+    def model_id(self) -> str:
+        """Names the weights. Changing it drops the cached prefixes."""
+        return str(_ffi.get("kvffi.cache.model_id")(self))
+
+    @model_id.setter
+    def model_id(self, model_id: str) -> None:
+        _ffi.get("kvffi.cache.set_model_id")(self, model_id)
+
+    def stats(self) -> CacheStats:
+        """How the pages are used, and what prefix reuse has done so far."""
+        return CacheStats(**{str(k): v for k, v in _ffi.get("kvffi.cache.stats")(self).items()})
+
+    # Sequences
+
+    def __contains__(self, seq_id: int) -> bool:
+        return bool(_ffi.get("kvffi.cache.contains")(self, seq_id))
+
+    def add_sequence(self, seq_id: int, *, tokens: Integers | None = None, salt: str = "") -> int:
+        """Starts a sequence, and returns its length.
+
+        Given the prompt's `tokens`, it starts on their longest cached prefix under `salt`. At least
+        the last token is left to compute, since sampling needs its logits.
+        """
+        prompt = None if tokens is None else integers("tokens", tokens)
+        return int(_ffi.get("kvffi.cache.add_sequence")(self, seq_id, prompt, salt))
+
+    def remove_sequence(self, seq_id: int) -> None:
+        """Ends a sequence. Its published pages stay cached."""
+        _ffi.get("kvffi.cache.remove_sequence")(self, seq_id)
+
+    def fork_sequence(self, parent: int, child: int, *, position: int | None = None) -> None:
+        """Starts `child` with the parent's first `position` tokens (all by default), sharing pages.
+
+        The child inherits a sliding window, unless it starts within the sinks.
+        """
+        _ffi.get("kvffi.cache.fork_sequence")(self, parent, child, position)
+
+    def pop(self, seq_id: int, count: int) -> None:
+        """Drops the last `count` tokens."""
+        _ffi.get("kvffi.cache.pop")(self, seq_id, count)
+
+    def length(self, seq_id: int) -> int:
+        """How many tokens the sequence holds."""
+        return int(_ffi.get("kvffi.cache.length")(self, seq_id))
+
+    def enable_window(self, seq_id: int, size: int, *, sinks: int = 0) -> None:
+        """From the end of its next step on, keeps the first `sinks` and the latest of `size` tokens."""
+        _ffi.get("kvffi.cache.enable_window")(self, seq_id, size, sinks)
+
+    def publish(self, seq_id: int, tokens: Integers, *, salt: str = "") -> None:
+        """Offers the full pages that `tokens` and the sequence both cover to later prompts."""
+        _ffi.get("kvffi.cache.publish")(self, seq_id, integers("tokens", tokens), salt)
+
+    def clear(self) -> None:
+        """Removes every sequence and cached prefix."""
+        _ffi.get("kvffi.cache.clear")(self)
+
+    def read(
+        self, seq_id: int, *, start: int = 0, end: int | None = None
+    ) -> tuple[tvm_ffi.Tensor, tvm_ffi.Tensor]:
+        """Keys and values as stored, each `[layer, token, kv_head, dim]` in `dtype`."""
+        k, v = _ffi.get("kvffi.cache.read")(self, seq_id, start, end)
+        return k, v
+
+    def write(self, seq_id: int, k: Array, v: Array | None = None) -> None:
+        """Appends what `read` returns, with no attention and no RoPE. MLA needs no `v`."""
+        _ffi.get("kvffi.cache.write")(self, seq_id, readable("k", k), _values(v))
+
+    # Steps
+
+    @contextlib.contextmanager
+    def forward(
+        self, seq_ids: Integers, lengths: Integers, *, tree: Integers | None = None
+    ) -> Iterator[None]:
+        """A step that adds `lengths[i]` tokens to each sequence. An exception inside undoes it.
+
+        `tree` gives each new token's parent, counted within its sequence's tree, or -1 for a root.
+        A tree may grow over several steps, and ends with `commit`.
+        """
+        batch = integers("seq_ids", seq_ids), integers("lengths", lengths)
+        parents = None if tree is None else integers("tree", tree)
+        try:
+            _ffi.get("kvffi.cache.begin_forward")(self, *batch, parents)
+            yield
+            _ffi.get("kvffi.cache.end_forward")(self)
+        except BaseException:
+            _ffi.get("kvffi.cache.abort_forward")(self)
+            raise
+
+    def attention(
+        self,
+        layer: int,
+        q: Array,
+        k: Array,
+        v: Array | None = None,
+        *,
+        scale: float | None = None,
+        out: Array | None = None,
+    ) -> tvm_ffi.Tensor:
+        """Applies RoPE, appends `k` and `v` to the layer, and attends causally.
+
+        Arrays are `[token, head, dim]` over the step's tokens, in the order of the batch. MLA takes
+        no `v`. The default scale is `dim ** -0.5`.
+        """
+        result: tvm_ffi.Tensor = _ffi.get("kvffi.cache.attention")(
+            self,
+            layer,
+            readable("q", q),
+            readable("k", k),
+            _values(v),
+            scale,
+            None if out is None else writable("out", out),
+        )
+        return result
+
+    def commit(self, seq_ids: Integers, leaves: Integers) -> None:
+        """Keeps the path to `leaves[i]` of each sequence's tree, or none of it for -1."""
+        batch = integers("seq_ids", seq_ids), integers("leaves", leaves)
+        _ffi.get("kvffi.cache.commit")(self, *batch)
+
+    def query_positions(self) -> tvm_ffi.Tensor:
+        """The int32 position of each of the step's tokens, for a model that does its own RoPE."""
+        positions: tvm_ffi.Tensor = _ffi.get("kvffi.cache.query_positions")(self)
+        return positions
+
+    # Attention in parts. These apply RoPE only if it is inline.
+
+    def append(self, layer: int, k: Array, v: Array | None = None) -> None:
+        """Stores the step's keys and values in the layer, as they are."""
+        _ffi.get("kvffi.cache.append")(self, layer, readable("k", k), _values(v))
+
+    def self_attention(
+        self, layer: int, q: Array, k: Array, v: Array, *, scale: float | None = None
+    ) -> tuple[tvm_ffi.Tensor, tvm_ffi.Tensor]:
+        """Attention among the step's own tokens, storing nothing: the output and base-2 log-sum."""
+        arrays = readable("q", q), readable("k", k), readable("v", v)
+        out, lse = _ffi.get("kvffi.cache.self_attention")(self, layer, *arrays, scale)
+        return out, lse
+
+    def cross_attention(
+        self, layer: int, q: Array, *, scale: float | None = None, include_step: bool = False
+    ) -> tuple[tvm_ffi.Tensor, tvm_ffi.Tensor]:
+        """Attention over what the layer held before the step: the output and base-2 log-sum.
+
+        With `include_step`, also over what it has appended since, as a layer that shares another's
+        keys and values needs.
+        """
+        attend = _ffi.get("kvffi.cache.cross_attention")
+        out, lse = attend(self, layer, readable("q", q), scale, include_step)
+        return out, lse
+
+
+def merge_attention(out: Array, lse: Array, other_out: Array, other_lse: Array) -> None:
+    """Makes `out` and `lse`, in place, the attention over the keys of both results."""
+    _ffi.get("kvffi.merge_attention")(
+        writable("out", out),
+        writable("lse", lse),
+        readable("other_out", other_out),
+        readable("other_lse", other_lse),
+    )
+
+
+def _values(v: Array | None) -> Array | None:
+    return None if v is None else readable("v", v)
