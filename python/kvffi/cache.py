@@ -129,7 +129,7 @@ class PagedKVCache(tvm_ffi.Object):
         return int(_ffi.get("kvffi.cache.length")(self, seq_id))
 
     def enable_window(self, seq_id: int, size: int, *, sinks: int = 0) -> None:
-        """From the end of its next step on, keeps the first `sinks` and the latest of `size` tokens."""
+        """As each step ends, keeps `size` tokens: the first `sinks` and the latest."""
         _ffi.get("kvffi.cache.enable_window")(self, seq_id, size, sinks)
 
     def publish(self, seq_id: int, tokens: Integers, *, salt: str = "") -> None:

@@ -14,7 +14,7 @@ StorageType: TypeAlias = "DtypeLike | tuple[DtypeLike, DtypeLike] | None"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rope:
-    """A rotary embedding: channel pair `i` turns by `position * scale * theta ** (-2 * i / dim)`."""
+    """Rotary embedding: channel pair `i` turns by `position * scale * theta ** (-2 * i / dim)`."""
 
     theta: float = 10000.0
     scale: float = 1.0

@@ -1,0 +1,100 @@
+import ctypes
+import os
+import subprocess
+import sys
+
+import pytest
+import tvm
+
+import kvffi
+import tvm_cache
+from reference import config_of
+
+
+def run_python(code, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", code],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout + result.stderr
+
+
+def create(args=None):
+    return tvm.get_global_func(tvm_cache.CREATE)(*(args or tvm_cache.arguments()))
+
+
+@pytest.mark.parametrize("imports", ["tvm", "kvffi, tvm", "tvm, kvffi"])
+def test_importing_tvm_is_enough_and_prints_nothing(imports):
+    allocate = "tvm.get_global_func('tvm.contrib.vllm.allocate_kv_cache')"
+    code = f"import {imports}; print({allocate}(128, 32, 8, 16, 1024)[63].shape)"
+    assert run_python(code, KVFFI_DEVICE="cpu") == "(1024, 8, 128, 16)\n"
+
+
+def test_the_cache_needs_no_tvm_and_survives_a_fork():
+    code = """
+import os, sys, numpy as np, kvffi
+cache = kvffi.PagedKVCache(num_layers=1, num_qo_heads=2, num_kv_heads=2, head_dim=64, max_tokens=4096)
+cache.add_sequence(0)
+ones = np.ones((500, 2, 64), np.float16)
+def step():
+    with cache.forward([0], [500]):
+        return np.from_dlpack(cache.attention(0, ones, ones, ones)).min()
+print(step(), 'tvm' in sys.modules, flush=True)
+import tvm
+step()
+if os.fork() == 0:
+    os._exit(int(step()))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert run_python(code, TVM_NUM_THREADS="2", PYTHONWARNINGS="ignore") == "1.0 False\n1\n"
+
+
+def test_install_lasts_as_long_as_asked(monkeypatch):
+    assert not isinstance(create(), kvffi.PagedKVCache)
+    monkeypatch.setenv("KVFFI_KV_DTYPE", "Q8,q4")
+    with kvffi.install():
+        with kvffi.install(kv_dtype="q4"):
+            assert config_of(create()).k_dtype == "q4"
+        with pytest.raises(ValueError, match="q8 or q4"):
+            kvffi.install(kv_dtype="q5")
+        assert (config_of(create()).k_dtype, config_of(create()).v_dtype) == ("q8", "q4")
+    assert not isinstance(create(), kvffi.PagedKVCache)
+
+
+def test_the_environment_installs():
+    code = "import tvm; print(dict(tvm.get_global_func('kvffi.install')(None))['kv_dtype'])"
+    assert run_python(code, KVFFI_INSTALL="1", KVFFI_KV_DTYPE="q8") == "q8\n"
+
+
+@pytest.mark.parametrize("variable", ["KVFFI_ISA", "KVFFI_NUM_THREADS"])
+def test_a_bad_variable_is_named(variable):
+    code = """
+import kvffi
+try:
+    kvffi.PagedKVCache(num_layers=1, num_qo_heads=1, num_kv_heads=1, head_dim=8, max_tokens=8)
+except ValueError as error:
+    print(error)
+"""
+    assert variable in run_python(code, **{variable: "lots"})
+
+
+def test_other_devices_are_left_to_tvm():
+    """With no such device here, reaching TVM's constructor shows as its error."""
+    args = tvm_cache.arguments()
+    args[12] = tvm.runtime.from_dlpack(OnAnotherDevice())
+    with kvffi.install(), pytest.raises(Exception, match="(?i)opencl"):
+        create(args)
+
+
+class OnAnotherDevice:
+    """A scalar tensor that claims to be on an OpenCL device."""
+
+    def __dlpack__(self, **options):
+        capsule = tvm.runtime.empty((), "float32").__dlpack__()
+        pointer = ctypes.pythonapi.PyCapsule_GetPointer
+        pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+        ctypes.c_int32.from_address(pointer(capsule, b"dltensor") + 8).value = 4
+        return capsule

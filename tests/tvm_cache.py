@@ -1,0 +1,127 @@
+"""TVM's own cache and kvffi's, made from the same compiled arguments and driven by the same calls."""
+
+import functools
+import inspect
+from unittest import mock
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.relax.frontend.nn.llm import kv_cache
+from tvm_ffi import Shape
+
+import kvffi
+
+CREATE = "vm.builtin.paged_attention_kv_cache_create"
+LAYERS, HEADS, KV_HEADS, LAYER_WINDOW = 2, 4, 2, 24
+NO_ROPE, NORMAL_ROPE, INLINE_ROPE = range(3)
+HAS_LAYER_WINDOW = (
+    "layer_sliding_window_size" in inspect.signature(kv_cache.TIRPagedKVCache).parameters
+)
+
+
+@functools.cache
+def compiled_arguments(dtype, size):
+    """What a model compiled with TIRPagedKVCache passes to TVM's constructor."""
+    builder = relax.BlockBuilder()
+    target = tvm.target.Target.from_device(tvm.cpu())
+    window = {"layer_sliding_window_size": LAYER_WINDOW} if HAS_LAYER_WINDOW else {}
+    with builder.function("create", []):
+        cache = kv_cache.TIRPagedKVCache(
+            *("mha", 8, 1024, 256, 16, 0, relax.ShapeExpr([0, LAYERS]), LAYERS, HEADS, KV_HEADS),
+            *(
+                size,
+                size,
+                0,
+                0,
+                NO_ROPE,
+                1,
+                10000,
+                {},
+                relax.prim_value(0),
+                size,
+                False,
+                dtype,
+                target,
+            ),
+            **window,
+        )
+        builder.emit_func_output(cache._expr)
+    executable = tvm.compile(builder.get(), target=target)
+    original, recorder = tvm.get_global_func(CREATE), mock.Mock(return_value=None)
+    tvm.register_global_func(CREATE, lambda *args: recorder(*args), override=True)
+    try:
+        relax.VirtualMachine(executable, tvm.cpu())["create"]()
+    finally:
+        tvm.register_global_func(CREATE, original, override=True)
+    return recorder.call_args.args, executable  # the kernels live in the executable
+
+
+def arguments(dtype="float32", size=64, rope=NO_ROPE, window=False, kinds=(0, 0)):
+    args = list(compiled_arguments(dtype, size)[0])
+    args[0] = Shape([*args[0][:4], int(window), *args[0][5:]])
+    args[6], args[8] = Shape(kinds), rope
+    return args
+
+
+class Host:
+    """Calls `vm.builtin.*` on one cache: `host.popn(0, 3)`."""
+
+    def __init__(self, args, ours):
+        with kvffi.install():
+            if not ours:
+                kvffi.uninstall()
+            self.cache = tvm.get_global_func(CREATE)(*args)
+        assert isinstance(self.cache, kvffi.PagedKVCache) == ours
+        self.size, self.dtype = args[4], str(args[12].dtype)
+
+    def __getattr__(self, name):
+        function = tvm.get_global_func("vm.builtin.kv_state_" + name, allow_missing=True)
+        function = function or tvm.get_global_func("vm.builtin.attention_kv_cache_" + name)
+        return lambda *args: function(
+            self.cache, *(Shape(x) if isinstance(x, list) else x for x in args)
+        )
+
+    def results(self, name, *args, shapes):
+        """Calls a function that writes its results, and returns them."""
+        tensors = [tvm.runtime.tensor(x) if isinstance(x, np.ndarray) else x for x in args]
+        types = [self.dtype if len(shape) > 2 else "float32" for shape in shapes]
+        outputs = list(map(tvm.runtime.empty, shapes, types))
+        getattr(self, name)(*tensors, *outputs)
+        return [x.numpy() for x in outputs]
+
+    def fused(self, layer, qkv):
+        shape = len(qkv), HEADS, self.size
+        return self.results(
+            "attention_with_fused_qkv", layer, self.size**-0.5, qkv, shapes=[shape]
+        )[0]
+
+    def step(self, ids, lengths, qkv):
+        self.begin_forward(ids, lengths)
+        positions = self.get_query_positions().numpy()
+        outputs = [self.fused(layer, rows) for layer, rows in enumerate(qkv)]
+        self.end_forward()
+        return positions, outputs
+
+    def held(self, seq, length):
+        shape = LAYERS, length, KV_HEADS, self.size
+        return self.results("debug_get_kv", seq, 0, length, shapes=[shape, shape])
+
+
+def both(**options):
+    return Host(arguments(**options), ours=True), Host(arguments(**options), ours=False)
+
+
+def random_qkv(rng, host, tokens):
+    return rng.uniform(-1, 1, (LAYERS, tokens, HEADS + 2 * KV_HEADS, host.size)).astype(host.dtype)
+
+
+def assert_agree(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-3)
+
+
+def step_both(rng, hosts, ids, lengths):
+    qkv = random_qkv(rng, hosts[0], sum(lengths))
+    ours, theirs = (host.step(ids, lengths, qkv) for host in hosts)
+    np.testing.assert_array_equal(ours[0], theirs[0])
+    assert_agree(ours[1], theirs[1])
