@@ -6,6 +6,7 @@
 
 #include "kernels/dispatch.h"
 #include "serve/tvm_hooks.h"
+#include "support/cuda.h"
 #include "support/tensor.h"
 #include "support/threads.h"
 
@@ -41,7 +42,7 @@ ffi::Map<ffi::String, ffi::String> BuildInfo() {
   return {{"isa", ActiveKernels().name},
           {"usable_isas", usable},
           {"threads", std::to_string(NumThreads())},
-          {"cuda", "not built"}};
+          {"cuda", cuda::Summary()}};
 }
 
 }  // namespace

@@ -146,7 +146,8 @@ Decode CheckDecode(ffi::TensorView query, const Cache& cache, ffi::TensorView bl
 }
 
 Partitions CheckPartitions(const Decode& decode, ffi::TensorView exp_sums,
-                           ffi::TensorView max_logits, ffi::TensorView tmp_out) {
+                           ffi::TensorView max_logits, ffi::TensorView tmp_out,
+                           ffi::TensorView query, ffi::TensorView out) {
   const auto check = [&](const char* name, ffi::TensorView view, int64_t count) {
     return TensorArg(name, view)
         .On(decode.cache.device)
@@ -163,8 +164,13 @@ Partitions CheckPartitions(const Decode& decode, ffi::TensorView exp_sums,
           .Type(decode.cache.type)
           .Shape({decode.num_seqs, decode.num_query_heads, count, decode.cache.head_size})
           .Contiguous();
-  return {sums.data<float>(), check("max_logits", max_logits, count).data<float>(), partial.data(),
-          count};
+  const TensorArg maxima = check("max_logits", max_logits, count).Apart(sums);
+  partial.Apart(sums).Apart(maxima);
+  for (const TensorArg& scratch : {sums, maxima, partial}) {
+    scratch.Apart({"query", query}).Apart({"out", out});
+    scratch.Apart(decode.block_tables).Apart(decode.context_lens);
+  }
+  return {sums.data<float>(), maxima.data<float>(), partial.data(), count};
 }
 
 }  // namespace kvffi::vllm

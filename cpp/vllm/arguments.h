@@ -77,6 +77,7 @@ Decode CheckDecode(ffi::TensorView query, const Cache& cache, ffi::TensorView bl
                    ffi::TensorView context_lens, int64_t block_size,
                    ffi::TensorView max_context_len, ffi::TensorView out);
 Partitions CheckPartitions(const Decode& decode, ffi::TensorView exp_sums,
-                           ffi::TensorView max_logits, ffi::TensorView tmp_out);
+                           ffi::TensorView max_logits, ffi::TensorView tmp_out,
+                           ffi::TensorView query, ffi::TensorView out);
 
 }  // namespace kvffi::vllm

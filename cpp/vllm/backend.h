@@ -6,7 +6,7 @@
 namespace kvffi::vllm {
 
 struct Backend {
-  ffi::Tensor (*zeros)(ffi::ShapeView shape, DLDataType dtype, DLDevice device);
+  void (*check_type)(Dtype type);  // raises unless the device has kernels for it
   void (*write)(const Transfer& transfer);
   void (*read)(const Transfer& transfer);  // into zeros
   void (*copy_blocks)(const BlockCopies& copies);
@@ -14,5 +14,6 @@ struct Backend {
 };
 
 const Backend& CpuBackend();
+const Backend& CudaBackend();
 
 }  // namespace kvffi::vllm

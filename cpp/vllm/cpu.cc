@@ -217,14 +217,12 @@ void Attend(const Decode& decode, const Partitions* /*scratch*/) {
                BlockTables(decode));
 }
 
-ffi::Tensor Zeros(ffi::ShapeView shape, DLDataType dtype, DLDevice /*device*/) {
-  return ZerosTensor(shape, dtype);
-}
+void TakeAnyType(Dtype /*type*/) {}
 
 }  // namespace
 
 const Backend& CpuBackend() {
-  static constexpr Backend kBackend = {Zeros, CopyTokens<true>, CopyTokens<false>, CopyBlocks,
+  static constexpr Backend kBackend = {TakeAnyType, CopyTokens<true>, CopyTokens<false>, CopyBlocks,
                                        Attend};
   return kBackend;
 }

@@ -1,9 +1,13 @@
 // The seven functions, as kvffi.vllm.*. They take TVM's names once TVM has loaded.
 #include <tvm/ffi/reflection/registry.h>
 
+#include <cctype>
+#include <charconv>
 #include <cstdlib>
 #include <string_view>
 
+#include "support/cuda.h"
+#include "support/device.h"
 #include "support/dtype.h"
 #include "vllm/backend.h"
 
@@ -14,14 +18,36 @@ using ffi::Tensor;
 using ffi::TensorView;
 
 const Backend& BackendFor(DLDevice device) {
-  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return CpuBackend();
-  Fail(Error::kValue, "this build of kvffi has no kernels for ", DeviceName(device));
+  if (IsHost(device)) return CpuBackend();
+  if (device.device_type == kDLCUDA) return CudaBackend();
+  Fail(Error::kValue, "kvffi has kernels for cpu and cuda, but not for ", DeviceName(device));
 }
 
 DLDevice DefaultDevice() {
-  const char* chosen = std::getenv("KVFFI_DEVICE");
-  if (chosen == nullptr || *chosen == '\0' || std::string_view(chosen) == "cpu") return kCpu;
-  Fail(Error::kValue, "KVFFI_DEVICE must be cpu in this build, but is ", Quote(chosen));
+  const char* variable = std::getenv("KVFFI_DEVICE");
+  std::string name;
+  for (const unsigned char c : std::string_view(variable == nullptr ? "" : variable)) {
+    if (std::isspace(c) == 0) name += static_cast<char>(std::tolower(c));
+  }
+  if (name.empty()) return cuda::UsableDevice().value_or(kCpu);
+  if (name == "cpu" || name == "cpu:0") return kCpu;
+  DLDevice gpu = {kDLCUDA, 0};
+  if (name == "cuda") return cuda::UsableDevice().value_or(gpu);
+  if (constexpr std::string_view kPrefix = "cuda:"; name.starts_with(kPrefix)) {
+    const char* end = name.data() + name.size();
+    const auto [stop, error] = std::from_chars(name.data() + kPrefix.size(), end, gpu.device_id);
+    if (error == std::errc() && stop == end) return gpu;
+  }
+  Fail(Error::kValue, "KVFFI_DEVICE must be cpu, cuda or cuda:N, but is ", Quote(variable));
+}
+
+// For the Python wrappers, whose lists of indices have to join the cache on its device.
+Tensor CopyTo(TensorView source, DLDevice device) {
+  const TensorArg from = TensorArg("source", source).Contiguous();
+  Tensor copy = EmptyTensorOn(source.shape(), source.dtype(), device);
+  CopyBytes(copy.data_ptr(), device, from.data(), source.device(),
+            TensorBytes(source.shape(), source.dtype()));
+  return copy;
 }
 
 ffi::Array<Tensor> AllocateOn(int64_t head_size, int64_t num_layers, int64_t num_heads,
@@ -35,8 +61,9 @@ ffi::Array<Tensor> AllocateOn(int64_t head_size, int64_t num_layers, int64_t num
   CheckRange("block_size", block_size, 1, INT32_MAX);
   CheckRange("num_blocks", num_blocks, 0, INT64_MAX);
   const DLDevice device = chosen_device.has_value() ? chosen_device.value() : DefaultDevice();
+  BackendFor(device).check_type(type);
   const auto zeros = [&](std::initializer_list<int64_t> shape) {
-    return BackendFor(device).zeros(shape, ToDLDataType(type), device);
+    return ZerosTensorOn(shape, ToDLDataType(type), device);
   };
   ffi::Array<Tensor> caches;
   for (int64_t layer = 0; layer < num_layers; ++layer) {
@@ -67,8 +94,8 @@ ffi::Array<Tensor> ReconstructFromCache(TensorView key_cache, TensorView value_c
   const TensorArg slots = CheckSlots(cache, slot_mapping);
   const Backend& backend = BackendFor(cache.device);
   const ffi::Shape shape = {slots.size(0), cache.num_heads, cache.head_size};
-  const Tensor key = backend.zeros(shape, key_cache.dtype(), cache.device);
-  const Tensor value = backend.zeros(shape, key_cache.dtype(), cache.device);
+  const Tensor key = ZerosTensorOn(shape, key_cache.dtype(), cache.device);
+  const Tensor value = ZerosTensorOn(shape, key_cache.dtype(), cache.device);
   backend.read(CheckTransfer(cache, key, value, slots));
   return {key, value};
 }
@@ -92,7 +119,7 @@ void AttentionV2(TensorView query, TensorView key_cache, TensorView value_cache,
                  TensorView tmp_out, TensorView out) {
   const Decode decode = CheckDecode(query, CheckCache(key_cache, value_cache), block_tables,
                                     context_lens, block_size, max_context_len, out);
-  const Partitions scratch = CheckPartitions(decode, exp_sums, max_logits, tmp_out);
+  const Partitions scratch = CheckPartitions(decode, exp_sums, max_logits, tmp_out, query, out);
   BackendFor(decode.cache.device).decode(decode, &scratch);
 }
 
@@ -100,6 +127,7 @@ void AttentionV2(TensorView query, TensorView key_cache, TensorView value_cache,
 
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
+      .def("kvffi._copy_to", CopyTo)
       .def("kvffi.vllm.allocate_kv_cache", Allocate)
       .def("kvffi.vllm.allocate_kv_cache_on", AllocateOn)
       .def("kvffi.vllm.reshape_and_cache", ReshapeAndCache)

@@ -57,7 +57,7 @@ def reshape_and_cache(
         readable("value", value),
         writable("key_cache", key_cache),
         writable("value_cache", value_cache),
-        _indices("slot_mapping", slot_mapping),
+        _indices("slot_mapping", slot_mapping, key_cache),
     )
     return keys, values
 
@@ -69,7 +69,7 @@ def reconstruct_from_cache(
     key, value = _ffi.get("kvffi.vllm.reconstruct_from_cache")(
         readable("key_cache", key_cache),
         readable("value_cache", value_cache),
-        _indices("slot_mapping", slot_mapping),
+        _indices("slot_mapping", slot_mapping, key_cache),
     )
     return key, value
 
@@ -138,16 +138,20 @@ def _inputs(query: Array, keys: Array, values: Array, tables: Array, lens: Array
         readable("query", query),
         readable("key_cache", keys),
         readable("value_cache", values),
-        _indices("block_tables", tables),
-        _indices("context_lens", lens),
+        _indices("block_tables", tables, keys),
+        _indices("context_lens", lens, keys),
     ]
 
 
-def _indices(name: str, indices: Array) -> Array:
-    if isinstance(indices, list | tuple | range):
-        plain = np.array(indices, object)
-        return np.array(integers(name, plain.ravel()), np.int64).reshape(plain.shape)
-    return readable(name, indices)
+def _indices(name: str, indices: Array, cache: Array = None) -> Array:
+    """An array as it is. A list has no device of its own, so it goes to that of `cache`."""
+    if not isinstance(indices, list | tuple | range):
+        return readable(name, indices)
+    plain = np.array(indices, object)
+    array = np.array(integers(name, plain.ravel()), np.int64).reshape(plain.shape)
+    if cache is None or isinstance(cache, np.ndarray):
+        return array
+    return _ffi.get("kvffi._copy_to")(array, tvm_ffi.Device(*cache.__dlpack_device__()))
 
 
 def _length(length: Array | int) -> Array:

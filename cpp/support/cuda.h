@@ -1,0 +1,44 @@
+// Whether CUDA can be used, and calling it on the right device and stream.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <optional>
+#include <string>
+
+#include "support/cuda_api.h"
+
+namespace kvffi::cuda {
+
+// For people: "not built", or the runtime's version and how many GPUs it finds, or why none.
+std::string Summary();
+
+// This thread's current GPU, if the kernels can run on it.
+std::optional<DLDevice> UsableDevice();
+
+// Makes a GPU current for as long as it lives. If it cannot, the error names what is missing.
+class Scope {
+ public:
+  explicit Scope(DLDevice device);
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+  ~Scope();
+
+  const Api& api() const { return *api_; }
+
+  // Calls one of the table's functions, with the caller's stream as its last argument.
+  template <typename Function, typename... Arguments>
+  void Queue(Function Api::* function, const Arguments&... arguments) const {
+    Check((api_->*function)(arguments..., stream_));
+  }
+
+  void Check(Status status) const;
+
+ private:
+  const Api* api_;
+  DLDevice device_;
+  Stream stream_;
+  int previous_ = 0;
+};
+
+}  // namespace kvffi::cuda

@@ -1,0 +1,22 @@
+// Tensors and copies on the CPU and on CUDA devices. Any other device raises ValueError.
+#pragma once
+
+#include "support/tensor.h"
+
+namespace kvffi {
+
+// Whether the CPU can read the device's memory.
+inline bool IsHost(DLDevice device) {
+  return device.device_type == kDLCPU || device.device_type == kDLCUDAHost;
+}
+
+// Contiguous tensors. On the CPU these are EmptyTensor and ZerosTensor.
+ffi::Tensor EmptyTensorOn(ffi::ShapeView shape, DLDataType dtype, DLDevice device);
+ffi::Tensor ZerosTensorOn(ffi::ShapeView shape, DLDataType dtype, DLDevice device);
+
+// The ranges must not overlap. A copy that involves a GPU follows the work on the caller's stream,
+// and has finished on return unless it stays within one GPU.
+void CopyBytes(void* target, DLDevice target_device, const void* source, DLDevice source_device,
+               int64_t bytes);
+
+}  // namespace kvffi
