@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+import kvffi
 from kvffi import _ffi
+from valkey_server import PROGRAM, ValkeyServer
 
 BUILD = dict(_ffi.get("kvffi.build_info")())
 
@@ -17,3 +19,27 @@ def isa(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def valkey_server():
+    """A real, empty server on loopback, which the test may pause or kill."""
+    pytest.importorskip("valkey")
+    if PROGRAM is None:
+        pytest.skip("neither valkey-server nor redis-server is installed")
+    with ValkeyServer() as server:
+        yield server
+
+
+@pytest.fixture(params=["folder", "valkey"])
+def store_location(request, tmp_path):
+    """Runs the test on each kind of store: a path or a URL for `kvffi.open_store`."""
+    if request.param == "folder":
+        return str(tmp_path / "store")
+    return request.getfixturevalue("valkey_server").url
+
+
+@pytest.fixture
+def store(store_location):
+    with kvffi.open_store(store_location) as opened:
+        yield opened

@@ -5,6 +5,7 @@ from ._plugin import install, uninstall
 from .cache import CacheStats, PagedKVCache, merge_attention
 from .errors import CacheFullError, SnapshotError
 from .settings import Rope
+from .stores import Store, StoreError, open_store
 
 __all__ = [
     "CacheFullError",
@@ -12,8 +13,11 @@ __all__ = [
     "PagedKVCache",
     "Rope",
     "SnapshotError",
+    "Store",
+    "StoreError",
     "install",
     "merge_attention",
+    "open_store",
     "uninstall",
     "vllm",
 ]
