@@ -1,5 +1,6 @@
 // PagedKVCache: keys and values in and out, with no attention.
 #include "cache/paged_kv_cache.h"
+#include "kernels/dispatch.h"
 
 namespace kvffi {
 
@@ -60,6 +61,41 @@ void PagedKVCacheObj::Write(SeqId id, const TensorArg& k, const std::optional<Te
   }
   pages_.Confirm(growth);
   Settle(seq);
+}
+
+ffi::Tensor PagedKVCacheObj::Importance(SeqId id) {
+  Lock lock(mutex_);
+  const Sequence& seq = Await(lock, id);
+  if (seq.importance.empty()) return {};
+  const int64_t layers = config_.num_layers;
+  const int64_t heads = config_.num_qo_heads;
+  ffi::Tensor result = ZerosTensor({layers, seq.length, heads}, kFloat32);
+  for (int64_t row = 0; row < std::ssize(seq.importance) / heads; ++row) {
+    std::copy_n(&seq.importance[row * heads], heads,
+                static_cast<float*>(result.data_ptr()) +
+                    (row % layers * seq.length + row / layers) * heads);
+  }
+  return result;
+}
+
+void PagedKVCacheObj::SetImportance(SeqId id, const std::optional<TensorArg>& importance) {
+  Lock lock(mutex_);
+  Sequence& seq = Claim(lock, id);
+  CheckCommitted(id, seq);
+  std::vector<float> values;
+  if (importance) {
+    const int64_t layers = config_.num_layers;
+    const int64_t heads = config_.num_qo_heads;
+    const Dtype type =
+        importance->OnCpu().Shape({layers, seq.length, heads}).ContiguousRows().FloatType();
+    values.resize(seq.length * layers * heads);
+    for (int64_t row = 0; row < seq.length * layers; ++row) {
+      const int64_t at =
+          row % layers * importance->byte_stride(0) + row / layers * importance->byte_stride(1);
+      ActiveKernels().widen(type, importance->data() + at, heads, &values[row * heads]);
+    }
+  }
+  seq.importance = std::move(values);
 }
 
 void PagedKVCacheObj::BeginFill(SeqId id, int64_t count) {

@@ -138,6 +138,12 @@ void RegisterSequences() {
       .def("kvffi.cache.clear", [](Cache cache) { cache->Clear(); })
       .def("kvffi.cache.contains", [](Cache cache, int64_t id) { return cache->Contains(id); })
       .def("kvffi.cache.length", [](Cache cache, int64_t id) { return cache->Length(id); })
+      .def("kvffi.cache.importance",
+           [](Cache cache, int64_t id) { return ffi::Any(cache->Importance(id)); })
+      .def("kvffi.cache.set_importance",
+           [](Cache cache, int64_t id, MaybeTensor values) {
+             cache->SetImportance(id, OptionalArg("importance", values));
+           })
       .def("kvffi.cache.read",
            [](Cache cache, int64_t id, int64_t start, ffi::Optional<int64_t> end) {
              const auto [k, v] = cache->Read(id, start, AsOptional(end));

@@ -10,6 +10,7 @@
 #include <string>
 
 #include "cache/rope.h"
+#include "cache/snapshot_header.h"
 #include "cache/step.h"
 #include "cache/token_io.h"
 #include "support/tensor.h"
@@ -48,6 +49,13 @@ struct AttentionCall {
 };
 
 using Ints = std::span<const int64_t>;
+
+struct SaveOptions {
+  // Tokens [first, second), without window or importance. By default, the sequence as it is.
+  std::optional<std::pair<int64_t, int64_t>> range = {};
+  std::optional<Ints> tokens = {};
+  std::string_view salt = {};
+};
 
 class PagedKVCacheObj : public ffi::Object {
  public:
@@ -108,6 +116,19 @@ class PagedKVCacheObj : public ffi::Object {
                  const std::function<void(const Pages&, const TokenRange&)>& write);
   void FinishFill(SeqId id);
 
+  // Float32 [layer, token, query head]; undefined if the sequence has none.
+  ffi::Tensor Importance(SeqId id);
+  void SetImportance(SeqId id, const std::optional<TensorArg>& importance);
+
+  // snapshots.cc. `open` is told the size, and returns where the bytes go.
+  void Save(SeqId id, const SaveOptions& options, const std::function<Sink&(int64_t bytes)>& open);
+  ffi::Tensor Encode(SeqId id, const SaveOptions& options);
+  void Load(SeqId id, SnapshotReader& reader);  // as a new sequence
+  // Appends a range that starts where the sequence ends, and holds `tokens` if they are given.
+  void LoadMore(SeqId id, SnapshotReader& reader, std::optional<Ints> tokens,
+                std::string_view salt);
+  CacheIdentity identity() { return {config_, rope_, model_id()}; }
+
   // What the layers above keep with a cache, such as the arguments that TVM made it with.
   ffi::Any attachment(const std::string& name);
   void set_attachment(const std::string& name, ffi::Any value);
@@ -117,6 +138,8 @@ class PagedKVCacheObj : public ffi::Object {
 
  private:
   using Lock = std::unique_lock<std::mutex>;
+
+  class Unlocked;
 
   static std::string Name(SeqId id);
   Sequence& Find(SeqId id);
@@ -147,6 +170,8 @@ class PagedKVCacheObj : public ffi::Object {
   void AppendAndAttend(int64_t layer, AttentionJob job, HeadRows k, HeadRows v);
   void AppendRows(int64_t layer, HeadRows k, HeadRows v, TokenRope rope);
   void AttendStored(int64_t layer, AttentionJob job, Step::Keys keys);
+
+  void Decode(Lock& lock, Sequence& seq, SnapshotReader& reader, const SnapshotHeader& header);
 
   const CacheConfig config_;
   Rope rope_;

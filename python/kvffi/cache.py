@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import tvm_ffi
 
 from . import _ffi
 from ._arrays import Array, DtypeLike, Integers, dtype_name, integers, readable, writable
 from .settings import Rope, StorageType, rope_options, storage_options
+
+PathLike: TypeAlias = str | bytes | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -150,6 +154,39 @@ class PagedKVCache(tvm_ffi.Object):
     def write(self, seq_id: int, k: Array, v: Array | None = None) -> None:
         """Appends what `read` returns, with no attention and no RoPE. MLA needs no `v`."""
         _ffi.get("kvffi.cache.write")(self, seq_id, readable("k", k), _values(v))
+
+    def importance(self, seq_id: int) -> tvm_ffi.Tensor | None:
+        """The float32 `[layer, token, query_head]` importance, if the sequence has any."""
+        values: tvm_ffi.Tensor | None = _ffi.get("kvffi.cache.importance")(self, seq_id)
+        return values
+
+    def set_importance(self, seq_id: int, importance: Array | None) -> None:
+        """Replaces or removes the importance. It follows its tokens, into snapshots too."""
+        values = None if importance is None else readable("importance", importance)
+        _ffi.get("kvffi.cache.set_importance")(self, seq_id, values)
+
+    # Snapshots
+
+    def save(
+        self,
+        seq_id: int,
+        path: PathLike,
+        *,
+        tokens: Integers | None = None,
+        salt: str = "",
+        durable: bool = True,
+    ) -> None:
+        """Writes the sequence to a file, which replaces `path` whole or not at all.
+
+        With its `tokens`, loading publishes it under `salt`. `durable=False` skips the wait for the
+        disk, so a power cut may lose or damage the file; damage is always noticed on loading.
+        """
+        named = None if tokens is None else integers("tokens", tokens)
+        _ffi.get("kvffi.cache.save")(self, seq_id, os.fsencode(path), named, salt, bool(durable))
+
+    def load(self, seq_id: int, path: PathLike) -> None:
+        """Creates a sequence from a file. A damaged or foreign one raises `SnapshotError`."""
+        _ffi.get("kvffi.cache.load")(self, seq_id, os.fsencode(path))
 
     # Steps
 

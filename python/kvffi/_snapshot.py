@@ -1,0 +1,65 @@
+"""Snapshots of token ranges in memory, for stores, and of whole files, for the command line."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+
+from . import _ffi
+from ._arrays import Integers, integers, readable
+from .cache import PagedKVCache, PathLike
+
+
+def encode(
+    cache: PagedKVCache,
+    seq_id: int,
+    start: int,
+    end: int,
+    *,
+    tokens: Integers | None = None,
+    salt: str = "",
+) -> memoryview:
+    """A snapshot of tokens `[start, end)`, which `tokens` names."""
+    named = None if tokens is None else integers("tokens", tokens)
+    data = _ffi.get("kvffi.snapshot.encode")(cache, seq_id, start, end, named, salt)
+    return np.from_dlpack(data).data
+
+
+def append(
+    cache: PagedKVCache,
+    seq_id: int,
+    data: bytes | bytearray | memoryview,
+    *,
+    tokens: Integers | None = None,
+    salt: str = "",
+) -> None:
+    """Appends a snapshot that starts where the sequence ends, and holds `tokens` if given."""
+    named = None if tokens is None else integers("tokens", tokens)
+    array = readable("data", np.frombuffer(data, np.uint8))
+    _ffi.get("kvffi.snapshot.append")(cache, seq_id, array, named, salt)
+
+
+def describe(path: PathLike) -> dict[str, Any]:
+    """A file's size in `bytes`, `metadata` and `tensors`, once all its checksums have passed."""
+    found = _ffi.get("kvffi.snapshot.describe")(os.fsencode(path))
+    return {
+        "bytes": found["bytes"],
+        "metadata": {str(field): str(value) for field, value in found["metadata"].items()},
+        "tensors": {
+            str(name): {"dtype": str(tensor["dtype"]), "shape": list(tensor["shape"])}
+            for name, tensor in found["tensors"].items()
+        },
+    }
+
+
+def cache_for(path: PathLike) -> PagedKVCache:
+    """An empty cache that the file loads into. It can be read and saved, but cannot apply RoPE."""
+    cache: PagedKVCache = _ffi.get("kvffi.snapshot.cache_for")(os.fsencode(path))
+    return cache
+
+
+def identity(cache: PagedKVCache) -> str:
+    """The model id, geometry, storage types and RoPE as one text, for the keys of a store."""
+    return str(_ffi.get("kvffi.snapshot.identity")(cache))
