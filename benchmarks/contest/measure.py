@@ -10,7 +10,7 @@ import timing
 
 from .plan import CONTENDERS, LONG, ONE_THREAD, SHAPES, WORKS, Contender
 from .probe import Probe
-from .problem import Problem, UnsupportedError
+from .problem import PAGE, Problem, UnsupportedError
 
 OURS = "kvffi:float16"
 OURS_ON_LONG = "kvffi:320k"
@@ -64,7 +64,7 @@ def measure(shape: str, work: str, names: Iterable[str], probe: Probe, rounds: i
         except UnsupportedError:
             continue
         entries[name] = contender, problem
-    prefill = case.past == 0
+    prefill = case.work.new > PAGE
     limit = probe.multiply_and_add if prefill else probe.read_bytes
     disturbance = timing.Disturbance()
     calls = {name: runner.run for name, runner in runners.items()}

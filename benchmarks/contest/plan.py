@@ -52,6 +52,8 @@ WORKS = {
     "b16": Work("decode 16 x 1k", 16, 1, 1024),
     # A prefill's keys come from its arguments, so more layers would not make them colder.
     "p2k": Work("prefill 2k", 1, 2048, 2048, layers=1),
+    # Unlike a prefill in one step, this reads pages, and so feels how they are stored.
+    "c512": Work("prefill 512 after 2k", 1, 512, 2560, layers=1),
     # As many layers as a model has: with thousands, a step's overhead would vanish among them.
     "d64": Work("decode 64", 1, 1, 64, layers=32),
     "d256": Work("decode 256", 1, 1, 256, layers=32),

@@ -71,6 +71,7 @@ def page(results: Sequence[Result], targets: Iterable[Target], machine: str) -> 
     rows.append(["kvffi float16, share of the limit", *shares])
     return "\n\n".join(
         [
+            "![Speed against the fastest peer](performance.svg)",
             f"{machine}. It reads {read:.1f} GB/s and peaks at {fma:.0f} GFLOP/s in float32.\n"
             f"Peers: {peers}.",
             _table(["Milliseconds a layer", *(result.title for result in results)], rows),

@@ -1,0 +1,210 @@
+// round_queries, attend and weigh, over a full block and a partial one. The reference reads the
+// records through `expand`, which rows.cc checks, so quantization itself adds no error here.
+#include <algorithm>
+#include <numeric>
+
+#include "check.h"
+
+namespace kvffi::check {
+namespace {
+
+constexpr int64_t kTiles = kBlockTiles + 3;
+constexpr int64_t kTokens = kTiles * kTileTokens;
+
+enum class Mask { kNone, kCausal, kWindow, kTree, kTreeInWindow };
+
+struct Case {
+  TileFormat format;
+  int64_t rows;
+  int64_t k_dim;
+  int64_t v_dim;
+  Mask mask;
+  float sharpness;  // of the queries
+};
+
+// Tiles, and the numbers that they hold. Any mask also brings tiles with unused lanes.
+class Keys {
+ public:
+  Keys(const Kernels& kernels, const Case& c) {
+    for (int64_t t = 0; t < kTiles; ++t) {
+      const bool whole = c.mask == Mask::kNone;
+      Tile tile = {nullptr, nullptr, t * kTileTokens, !whole && t == 2 ? 5 : 0, 16};
+      if (!whole && (t == 0 || t == kTiles - 1)) tile.end = t == 0 ? 3 : 13;
+      tile.k = AddRecord(kernels, tile, c.format.k, Side::kKey, c.k_dim, k_);
+      tile.v = AddRecord(kernels, tile, c.format.v, Side::kValue, c.v_dim, v_);
+      if (t % kBlockTiles == 0) blocks.push_back({.format = c.format});
+      Block& block = blocks.back();
+      block.next_k[block.count] = tile.k;
+      block.next_v[block.count] = tile.v;
+      block.tiles[block.count++] = tile;
+      length = tile.index + tile.end;
+    }
+  }
+
+  bool Holds(int64_t token) const {
+    const Tile& tile = blocks[token / kBlockTokens].tiles[token % kBlockTokens / 16];
+    return token % 16 >= tile.begin && token % 16 < tile.end;
+  }
+  double Key(int64_t token, int64_t d) const { return k_[token / 16][d * 16 + token % 16]; }
+  double Value(int64_t token, int64_t d) const {
+    return v_[token / 16][(d / 16 * 16 + token % 16) * 16 + d % 16];
+  }
+
+  std::vector<Block> blocks;
+  int64_t length = 0;
+
+ private:
+  const std::byte* AddRecord(const Kernels& kernels, const Tile& tile, Dtype type, Side side,
+                             int64_t dim, std::vector<Floats>& held) {
+    Floats plain = Uniform(dim * 16);
+    for (int64_t i = 0; i < dim * 16 && !IsQuantized(type); ++i) {
+      const int64_t lane = side == Side::kKey ? i % 16 : i / 16 % 16;
+      if (lane < tile.begin || lane >= tile.end) plain[i] = NAN;
+    }
+    records_.push_back(MakeRecord(kernels, plain, type, side));
+    held.push_back(Expanded(kernels, records_.back(), type, side, dim));
+    return records_.back().data();
+  }
+
+  std::vector<Bytes> records_;
+  std::vector<Floats> k_;
+  std::vector<Floats> v_;
+};
+
+// A random forest over the last keys, reaching back into the first block.
+class Tree {
+ public:
+  explicit Tree(int64_t length) : start(length - kNodes) {
+    for (int node = 0; node < kNodes; ++node) {
+      parent_[node] = std::max(-1, node - 1 - static_cast<int>(random_bits() % 6));
+    }
+    Number(-1, 0);
+  }
+
+  TreeMask mask() const { return {start, enter_, leave_, depth_}; }
+
+  bool Allows(Visible visible, int64_t token) const {
+    std::vector<int64_t> path;  // from the query up to its root
+    for (int64_t node = visible.high - 1 - start; node >= 0; node = parent_[node]) {
+      path.push_back(start + node);
+    }
+    const auto found = std::ranges::find(path, token);
+    return found != path.end() && start + (path.end() - found - 1) >= visible.low;
+  }
+
+  const int64_t start;
+
+ private:
+  static constexpr int kNodes = 50;
+
+  void Number(int parent, int depth) {
+    for (int node = parent + 1; node < kNodes; ++node) {
+      if (parent_[node] != parent) continue;
+      depth_[node] = depth;
+      enter_[node] = clock_++;
+      Number(node, depth + 1);
+      leave_[node] = clock_;
+    }
+  }
+
+  int32_t parent_[kNodes], enter_[kNodes], leave_[kNodes], depth_[kNodes];
+  int32_t clock_ = 0;
+};
+
+std::vector<Visible> ChooseVisible(const Case& c, int64_t length, const Tree& tree) {
+  std::vector<Visible> visible(c.rows, {0, length});
+  for (int64_t r = 0; r < c.rows && c.mask != Mask::kNone; ++r) {
+    // Outside trees, rows lie so far apart that the first ones see nothing of the last block.
+    visible[r].high = length - (c.rows - 1 - r) * (c.mask >= Mask::kTree ? 2 : 9);
+    if (c.mask == Mask::kWindow) visible[r].low = visible[r].high - 27;
+    if (c.mask == Mask::kTreeInWindow) visible[r].low = tree.start + (r % 2 == 0 ? 2 : -21);
+  }
+  return visible;
+}
+
+// The softmax of one row over all tokens, and its sum as a base-2 logarithm.
+std::pair<std::vector<double>, double> Softmax(const Keys& keys, const QueryRows& rows, int64_t r,
+                                               const Tree& tree) {
+  const Visible visible = rows.visible[r];
+  std::vector<double> weights(kTokens);
+  for (int64_t token = 0; token < visible.high; ++token) {
+    const bool in_tree = rows.tree != nullptr && token >= tree.start;
+    if (!keys.Holds(token) || !(in_tree ? tree.Allows(visible, token) : token >= visible.low)) {
+      continue;
+    }
+    double score = 0;
+    for (int64_t d = 0; d < rows.k_dim; ++d)
+      score += rows.q[r * rows.k_dim + d] * keys.Key(token, d);
+    weights[token] = std::exp2(score);
+  }
+  const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
+  for (double& weight : weights) weight /= sum;
+  return {weights, std::log2(sum)};
+}
+
+void Check(const Kernels& kernels, const Case& c) {
+  Begin("attention: k, v, rows, k_dim, mask", c.format.k, c.format.v, c.rows, c.k_dim, c.mask);
+  const Keys keys(kernels, c);
+  const Tree tree(keys.length);
+  const TreeMask tree_mask = tree.mask();
+  const std::vector<Visible> visible = ChooseVisible(c, keys.length, tree);
+  Floats q = Uniform(c.rows * c.k_dim);
+  for (float& x : q) x *= c.sharpness / std::sqrt(static_cast<float>(c.k_dim));
+  std::vector<int16_t> q_int(q.size() + 32);
+  Floats q_unit(c.rows), max(c.rows, kNoScore), sum(c.rows * 16), out(c.rows * c.v_dim);
+  const QueryRows rows = {.count = c.rows,
+                          .k_dim = c.k_dim,
+                          .v_dim = c.v_dim,
+                          .q = q.data(),
+                          .q_int = q_int.data(),
+                          .q_unit = q_unit.data(),
+                          .visible = visible.data(),
+                          .tree = c.mask >= Mask::kTree ? &tree_mask : nullptr,
+                          .max = max.data(),
+                          .sum = sum.data(),
+                          .out = out.data()};
+  kernels.round_queries(rows);
+  for (const Block& block : keys.blocks) kernels.attend(rows, block);
+  std::vector<Floats> weights(keys.blocks.size(), Floats(c.rows * kBlockTokens, NAN));
+  for (size_t b = 0; b < weights.size(); ++b)
+    kernels.weigh(rows, keys.blocks[b], weights[b].data());
+
+  const bool rounds = IsQuantized(c.format.k) || IsQuantized(c.format.v);  // to 16-bit integers
+  const double tolerance = (rounds ? 3e-4 : 2e-6) * c.sharpness;
+  for (int64_t r = 0; r < c.rows; ++r) {
+    const auto [want, log_sum] = Softmax(keys, rows, r, tree);
+    const double total = std::accumulate(&sum[r * 16], &sum[r * 16] + 16, 0.0);
+    Expect(max[r] + std::log2(total), log_sum, tolerance);
+    for (int64_t token = 0; token < kTokens; ++token) {
+      const float got = weights[token / kBlockTokens][r * kBlockTokens + token % kBlockTokens];
+      Expect(got / total, want[token], want[token] == 0 ? 0 : tolerance * want[token] + 1e-30);
+    }
+    for (int64_t d = 0; d < c.v_dim; ++d) {
+      double value = 0;
+      for (int64_t t = 0; t < kTokens; ++t) value += want[t] == 0 ? 0 : want[t] * keys.Value(t, d);
+      Expect(out[r * c.v_dim + d] / total, value, tolerance);
+    }
+  }
+}
+
+}  // namespace
+
+void CheckAttention(const Kernels& kernels) {
+  using enum Dtype;
+  constexpr TileFormat kFormats[] = {
+      {kFloat16, kFloat16}, {kBFloat16, kBFloat16}, {kFloat32, kFloat32}, {kQ8, kQ8}, {kQ4, kQ4},
+      {kQ8, kQ4},           {kFloat16, kQ8},        {kQ4, kFloat32}};
+  for (const TileFormat format : kFormats) {
+    // Each count up to the most that a build keeps in registers, and some that run in groups.
+    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 11, 17}) {
+      for (int mask = 0; mask <= static_cast<int>(Mask::kTreeInWindow); ++mask) {
+        const int64_t dim = 16 * (1 + (rows + mask) % 3);
+        Check(kernels, {format, rows, dim, dim, Mask(mask), 4});
+      }
+    }
+    Check(kernels, {format, 4, 128, 128, Mask::kCausal, 200});  // scores far beyond float16
+    Check(kernels, {format, 2, kMaxDim, 80, Mask::kNone, 4});
+  }
+}
+
+}  // namespace kvffi::check

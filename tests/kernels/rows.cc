@@ -1,0 +1,162 @@
+// The kernels that convert, rotate, scale and transpose.
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "check.h"
+
+namespace kvffi::check {
+namespace {
+
+int FractionBits(Dtype type) { return type == Dtype::kFloat16 ? 10 : 7; }
+
+// A 16-bit float, from its definition. Infinity comes out as the next power of two.
+double Magnitude(Dtype type, int bits) {
+  const int width = FractionBits(type);
+  const int exponent = (bits & 0x7FFF) >> width;
+  const int fraction = (bits & ((1 << width) - 1)) + (exponent == 0 ? 0 : 1 << width);
+  return std::ldexp(fraction, std::max(exponent, 1) - (0x3FFF >> width) - width);
+}
+
+int InfinityBits(Dtype type) { return 0x7FFF >> FractionBits(type) << FractionBits(type); }
+
+double Value(Dtype type, int bits) {
+  const int beyond = (bits & 0x7FFF) - InfinityBits(type);
+  const double magnitude = beyond < 0 ? Magnitude(type, bits) : beyond == 0 ? INFINITY : NAN;
+  return bits & 0x8000 ? -magnitude : magnitude;
+}
+
+void CheckEveryValueWidens(const Kernels& kernels, Dtype type) {
+  Begin("widen: type", type);
+  std::vector<uint16_t> bits(1 << 16);
+  std::iota(bits.begin(), bits.end(), 0);
+  Floats wide(bits.size());
+  kernels.widen(type, reinterpret_cast<std::byte*>(bits.data()), std::ssize(bits), wide.data());
+  for (const uint16_t x : bits) Expect(wide[x], Value(type, x));
+}
+
+// Every value, and both sides of every point at which rounding changes. Ties go to even.
+void CheckRounding(const Kernels& kernels, Dtype type) {
+  Begin("narrow: type", type);
+  const float low_nan = std::bit_cast<float>(0x7F800001);  // cutting its bits off gives infinity
+  Floats source = {NAN, low_nan, INFINITY, -3.4e38F};
+  std::vector<double> want = {NAN, NAN, INFINITY, -INFINITY};
+  for (int x = 0; x < InfinityBits(type); ++x) {
+    const auto tie = static_cast<float>((Magnitude(type, x) + Magnitude(type, x + 1)) / 2);
+    source.insert(source.end(), {static_cast<float>(Value(type, x)), std::nextafter(tie, 0.0F),
+                                 -tie, std::nextafter(tie, INFINITY)});
+    want.insert(want.end(),
+                {Value(type, x), Value(type, x), -Value(type, x + x % 2), Value(type, x + 1)});
+  }
+  std::vector<uint16_t> bits(source.size());
+  kernels.narrow(source.data(), std::ssize(bits), type, reinterpret_cast<std::byte*>(bits.data()));
+  for (size_t i = 0; i < bits.size(); ++i) Expect(Value(type, bits[i]), want[i]);
+}
+
+void CheckRowEnds(const Kernels& kernels, Dtype type, int64_t count) {
+  Begin("narrow and widen: type, count", type, count);
+  const Floats source = Uniform(count);
+  Bytes narrow(count * ElementBytes(type) + 1, std::byte{7});
+  Floats wide(count + 1, 7);
+  kernels.narrow(source.data(), count, type, narrow.data());
+  kernels.widen(type, narrow.data(), count, wide.data());
+  const double tolerance = type == Dtype::kFloat32 ? 0 : std::ldexp(0.25, -FractionBits(type));
+  for (int64_t i = 0; i < count; ++i) Expect(wide[i], source[i], tolerance);
+  Expect(static_cast<int>(narrow.back()), 7);
+  Expect(wide.back(), 7);
+}
+
+void CheckExpand(const Kernels& kernels, Dtype type, Side side, int64_t dim) {
+  Begin("expand: type, side, dim", type, side, dim);
+  Floats plain = Uniform(dim * kTileTokens);
+  for (size_t i = 0; i < plain.size(); ++i) {  // an offset for each channel, or for each token
+    plain[i] += static_cast<float>(i / kTileTokens % 16) / 16;
+  }
+  const Floats got = Expanded(kernels, MakeRecord(kernels, plain, type, side), type, side, dim);
+  const double half_step = IsQuantized(type) ? 1.02 / ((1 << CodeBits(type)) - 1) : 0x1p-8;
+  for (size_t i = 0; i < plain.size(); ++i) Expect(got[i], plain[i], half_step);
+}
+
+int64_t Partner(RopeShape shape, int64_t d) {
+  return shape.interleaved ? d ^ 1 : (d + shape.dim / 2) % shape.dim;
+}
+
+void CheckRotate(const Kernels& kernels, RopeShape shape) {
+  Begin("rotate: dim, interleaved", shape.dim, shape.interleaved);
+  const Floats cos = Uniform(shape.dim), sin = Uniform(shape.dim), x = Uniform(shape.dim + 1);
+  Floats got = x;
+  kernels.rotate(shape, cos.data(), sin.data(), got.data());
+  for (int64_t d = 0; d < shape.dim; ++d) {
+    Expect(got[d], double{cos[d]} * x[d] + double{sin[d]} * x[Partner(shape, d)], 1e-6);
+  }
+  Expect(got.back(), x.back());
+}
+
+void CheckRotateKeys(const Kernels& kernels, RopeShape shape, int shift) {
+  Begin("rotate_keys: dim, interleaved, shift", shape.dim, shape.interleaved, shift);
+  const Floats table = Uniform(2 * 2 * shape.dim * 16), keys = Uniform((shape.dim + 1) * 16);
+  Floats got = keys;
+  kernels.rotate_keys(shape, table.data(), shift, got.data());
+  for (int64_t lane = 0; lane < 16; ++lane) {
+    const float* column = &table[(lane + shift) / 16 * 2 * shape.dim * 16 + (lane + shift) % 16];
+    for (int64_t d = 0; d < shape.dim; ++d) {
+      const double cos = column[d * 16], sin = column[(shape.dim + d) * 16];
+      Expect(got[d * 16 + lane],
+             cos * keys[d * 16 + lane] + sin * keys[Partner(shape, d) * 16 + lane], 1e-6);
+    }
+    Expect(got[shape.dim * 16 + lane], keys[shape.dim * 16 + lane]);
+  }
+}
+
+void CheckScaleAndBlend(const Kernels& kernels, int64_t count) {
+  Begin("scale and blend: count", count);
+  const Floats a = Uniform(count + 1), b = Uniform(count);
+  Floats got = a;
+  kernels.scale(got.data(), 3, count);
+  kernels.blend(got.data(), 0.25F, b.data(), -2, count);
+  for (int64_t i = 0; i < count; ++i) Expect(got[i], 0.75 * a[i] - 2.0 * b[i], 1e-6);
+  Expect(got.back(), a.back());
+}
+
+void CheckTranspose(const Kernels& kernels) {
+  Begin("transpose");
+  std::vector<uint16_t> source(2000), got(600), want(600);
+  std::iota(source.begin(), source.end(), 64000);
+  const Transposition job = {&source[1], &source[1003], 11, 97, &got[5], 19, 160, 3};
+  kernels.transpose(job);
+  for (int64_t i = 0; i < job.count * 128; ++i) {
+    const int64_t repeat = i / 128, row = i / 16 % 8, entry = i % 16;
+    const uint16_t* half = (entry < 8 ? job.low : job.high) + repeat * job.source_step;
+    want[5 + repeat * job.target_step + row * job.target_stride + entry] =
+        half[entry % 8 * job.source_stride + row];
+  }
+  for (size_t i = 0; i < got.size(); ++i) Expect(got[i], want[i]);
+}
+
+}  // namespace
+
+void CheckRowKernels(const Kernels& kernels) {
+  for (const Dtype type : {Dtype::kFloat16, Dtype::kBFloat16}) {
+    CheckEveryValueWidens(kernels, type);
+    CheckRounding(kernels, type);
+  }
+  for (const Dtype type : kFloatTypes) {
+    for (int64_t count = 0; count <= 35; ++count) CheckRowEnds(kernels, type, count);
+  }
+  for (const int64_t dim : {16, 48, 128}) {
+    for (int type = 0; type <= static_cast<int>(Dtype::kQ4); ++type) {
+      for (const Side side : {Side::kKey, Side::kValue})
+        CheckExpand(kernels, Dtype(type), side, dim);
+    }
+    CheckScaleAndBlend(kernels, dim);
+  }
+  for (const int64_t dim : {2, 22, 64}) {
+    for (const bool interleaved : {false, true}) {
+      CheckRotate(kernels, {dim, interleaved});
+      for (int shift = 0; shift < 16; ++shift) CheckRotateKeys(kernels, {dim, interleaved}, shift);
+    }
+  }
+  CheckTranspose(kernels);
+}
+
+}  // namespace kvffi::check

@@ -1,0 +1,59 @@
+"""Builds the kernels for processors that this machine may not have, and checks them emulated."""
+
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+CPP = HERE.parents[1] / "cpp"
+CCACHE = ["ccache"] if shutil.which("ccache") else []
+
+
+def need(found, package):
+    if not found:
+        pytest.skip(f"needs Debian's package {package}, or its like")
+
+
+def build_and_run(folder, compiler, isa, kernel_flags, emulator=()):
+    common = ["-std=c++20", "-Wall", "-Werror", "-Wno-psabi", f"-I{CPP}", f"-I{HERE}"]
+    sources = {
+        CPP / "kernels/isa/table.cc": [f"-DKVFFI_ISA_{isa.upper()}", "-ffp-contract=fast"]
+        + kernel_flags,
+        CPP / "kernels/quantize.cc": ["-O1", "-ffp-contract=off"],
+        **{source: ["-O1"] for source in HERE.glob("*.cc")},
+    }
+
+    def build(source):
+        target = folder / f"{source.stem}.o"
+        name = [f"-DKVFFI_ISA={isa}"] if source.stem in ("table", "main") else []
+        flags = [*common, *name, *sources[source]]
+        subprocess.run([*CCACHE, compiler, *flags, "-c", source, "-o", target], check=True)
+        return target
+
+    with ThreadPoolExecutor(2) as pool:
+        objects = list(pool.map(build, sources))
+    subprocess.run([compiler, "-static", *objects, "-o", folder / "check"], check=True)
+    result = subprocess.run([*emulator, folder / "check"], capture_output=True, text=True)
+    assert re.fullmatch(rf"{isa}: 0 of \d{{6,}} comparisons failed\n", result.stdout), result
+    assert result.returncode == 0
+
+
+@pytest.mark.parametrize("isa", ["neon", "portable"])
+def test_on_aarch64(tmp_path, isa):
+    need(shutil.which("aarch64-linux-gnu-g++"), "g++-aarch64-linux-gnu")
+    need(shutil.which("qemu-aarch64"), "qemu-user")
+    emulator = ["qemu-aarch64", "-cpu", "cortex-a53"]  # no extension beyond the first ARMv8
+    build_and_run(tmp_path, "aarch64-linux-gnu-g++", isa, ["-O3"], emulator)
+
+
+def test_avx512(tmp_path):
+    need(shutil.which("g++"), "g++")
+    probe = ["g++", "-E", "-xc++", "-include", "simde/simde-arch.h", "/dev/null"]
+    need(subprocess.run(probe, capture_output=True).returncode == 0, "libsimde-dev")
+    build_and_run(
+        tmp_path, "g++", "avx512", ["-O1", '-DKVFFI_EMULATED_INTRINSICS="avx512_by_simde.h"']
+    )
