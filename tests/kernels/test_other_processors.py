@@ -21,8 +21,7 @@ def need(found, package):
 def build_and_run(folder, compiler, isa, kernel_flags, emulator=()):
     common = ["-std=c++20", "-Wall", "-Werror", "-Wno-psabi", f"-I{CPP}", f"-I{HERE}"]
     sources = {
-        CPP / "kernels/isa/table.cc": [f"-DKVFFI_ISA_{isa.upper()}", "-ffp-contract=fast"]
-        + kernel_flags,
+        CPP / "kernels/isa/table.cc": [f"-DKVFFI_ISA_{isa.upper()}", *kernel_flags],
         CPP / "kernels/quantize.cc": ["-O1", "-ffp-contract=off"],
         **{source: ["-O1"] for source in HERE.glob("*.cc")},
     }
@@ -47,13 +46,12 @@ def test_on_aarch64(tmp_path, isa):
     need(shutil.which("aarch64-linux-gnu-g++"), "g++-aarch64-linux-gnu")
     need(shutil.which("qemu-aarch64"), "qemu-user")
     emulator = ["qemu-aarch64", "-cpu", "cortex-a53"]  # no extension beyond the first ARMv8
-    build_and_run(tmp_path, "aarch64-linux-gnu-g++", isa, ["-O3"], emulator)
+    build_and_run(tmp_path, "aarch64-linux-gnu-g++", isa, ["-O3", "-ffp-contract=fast"], emulator)
 
 
 def test_avx512(tmp_path):
     need(shutil.which("g++"), "g++")
     probe = ["g++", "-E", "-xc++", "-include", "simde/simde-arch.h", "/dev/null"]
     need(subprocess.run(probe, capture_output=True).returncode == 0, "libsimde-dev")
-    build_and_run(
-        tmp_path, "g++", "avx512", ["-O1", '-DKVFFI_EMULATED_INTRINSICS="avx512_by_simde.h"']
-    )
+    flags = ["-Og", '-DKVFFI_EMULATED_INTRINSICS="avx512_by_simde.h"']  # -O1 takes far longer
+    build_and_run(tmp_path, "g++", "avx512", flags)
