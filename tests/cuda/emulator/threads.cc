@@ -2,7 +2,8 @@
 //
 // The schedule is the least forgiving one: a lane runs until it has to wait for its warp, and a
 // warp until it has to wait for its block. The order reverses from one block to the next, and
-// shared memory starts as NaN. So a missing barrier gives a wrong result every time.
+// shared memory starts as NaN. So a missing barrier gives a wrong result every time, unless it
+// stands next to a shuffle, which here orders the warp's memory too.
 //
 // This file is built without sanitizers, which would take switching stacks for a fault.
 #include <sanitizer/asan_interface.h>
