@@ -4,13 +4,18 @@ from . import vllm
 from ._plugin import install, uninstall
 from .cache import CacheStats, PagedKVCache, merge_attention
 from .errors import CacheFullError, SnapshotError
+from .request_cache import KvCacheManager, ManagerStats, PrefixKey, RequestKey
 from .settings import Rope
 from .stores import Store, StoreError, open_store
 
 __all__ = [
     "CacheFullError",
     "CacheStats",
+    "KvCacheManager",
+    "ManagerStats",
     "PagedKVCache",
+    "PrefixKey",
+    "RequestKey",
     "Rope",
     "SnapshotError",
     "Store",

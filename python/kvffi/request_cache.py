@@ -1,0 +1,266 @@
+"""The registry of which tensors or pages hold which request's KV cache."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, TypeAlias
+
+import tvm_ffi
+
+from . import _ffi
+from ._arrays import Array, readable
+from .cache import PagedKVCache
+
+_DECODER = 2
+
+# Expiry lets go of arrays on another thread, which must not meet an interpreter that is ending.
+atexit.register(_ffi.get("kvffi.manager.stop_expiring"))
+
+
+def _checked_id(name: str, value: int) -> int:
+    try:
+        value = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, but is {type(value).__name__}") from None
+    if not 0 <= value < 1 << 64:
+        raise ValueError(f"{name} must be between 0 and 2**64 - 1, but is {value}")
+    return value
+
+
+def _signed(value: int) -> int:
+    """The FFI has no unsigned integers, so an id travels as its bit pattern."""
+    return value - (value >> 63 << 64)
+
+
+def _model(model: int) -> int:
+    return _signed(_checked_id("model", model))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Key:
+    id: int
+    model: int = 0
+
+    _KIND: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "id", _checked_id("id", self.id))
+        object.__setattr__(self, "model", _checked_id("model", self.model))
+
+    def __str__(self) -> str:
+        name = f"{('request', 'prefix')[self._KIND]} {self.id}"
+        return f"{name} of model {self.model}" if self.model else name
+
+
+class RequestKey(_Key):
+    """Names a request's cache, which is collected once. Both numbers are unsigned 64-bit."""
+
+    _KIND = 0
+
+
+class PrefixKey(_Key):
+    """Names a prefix's cache, which stays until it is released. The caller chooses the id."""
+
+    _KIND = 1
+
+
+Key: TypeAlias = RequestKey | PrefixKey
+
+
+def key_numbers(key: Key) -> tuple[int, int, int]:
+    """A key as the registered functions take it."""
+    if not isinstance(key, _Key):
+        raise TypeError(f"key must be a RequestKey or a PrefixKey, but is {type(key).__name__}")
+    return key._KIND, _signed(key.id), _signed(key.model)
+
+
+def _decoder_numbers(key: RequestKey) -> tuple[int, int, int]:
+    if not isinstance(key, RequestKey):
+        raise TypeError(f"key must be a RequestKey, but is {type(key).__name__}")
+    return _DECODER, _signed(key.id), _signed(key.model)
+
+
+def _tensors(tensors: Iterable[Array]) -> list[Array]:
+    if hasattr(tensors, "__dlpack__"):  # iterating would split it into rows
+        raise TypeError("tensors must be a list of arrays, but is one array; pass [array]")
+    return [readable("each of tensors", tensor) for tensor in tensors]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ManagerStats:
+    """What a `KvCacheManager` holds."""
+
+    requests: int
+    prefixes: int
+    decoder_caches: int
+    batches: int
+    occupied_slots: int
+    """The summed sizes of the batches that a request key points to; a sequence counts as one."""
+    bytes: int
+    expired: int
+    """Requests, and batches with no key, that have expired so far."""
+
+
+@tvm_ffi.register_object("kvffi.KvCacheManager")
+class KvCacheManager(tvm_ffi.Object):
+    """Keeps the KV caches of requests and prefixes by key, from prefill until decode has them.
+
+    A key holds a byte range of a batch's tensors, or a sequence of a `PagedKVCache`. Neither is
+    copied. A call that raises changes nothing. Calls may come from several threads.
+
+    Args:
+        max_bytes: Holding more than this raises `CacheFullError`.
+        ttl: Seconds after which a request key, or a batch that has no key, is released.
+    """
+
+    def __init__(self, *, max_bytes: int | None = None, ttl: float | None = None) -> None:
+        self.__init_handle_by_constructor__(_ffi.get("kvffi.manager.create"))
+        self.set_limits(max_bytes=max_bytes, ttl=ttl)
+
+    @staticmethod
+    def default() -> KvCacheManager:
+        """The process's own instance, which C++ finds as `kvffi.manager.default`."""
+        manager: KvCacheManager = _ffi.get("kvffi.manager.default")()
+        return manager
+
+    def __repr__(self) -> str:
+        counts = dataclasses.asdict(self.stats())
+        return f"<kvffi.KvCacheManager {' '.join(f'{k}={v}' for k, v in counts.items())}>"
+
+    def set_limits(self, *, max_bytes: int | None = None, ttl: float | None = None) -> None:
+        """Replaces both limits. The new `ttl` also applies to what is held already."""
+        _ffi.get("kvffi.manager.set_limits")(self, max_bytes, ttl)
+
+    def stats(self) -> ManagerStats:
+        """Counts of what is held."""
+        counts = _ffi.get("kvffi.manager.stats")(self)
+        return ManagerStats(**{str(name): count for name, count in counts.items()})
+
+    def clear(self) -> None:
+        """Drops everything, on the decode side too."""
+        _ffi.get("kvffi.manager.clear")(self)
+
+    # Byte ranges of batches
+
+    def add_batch(self, tensors: Iterable[Array], *, batch_size: int = 1) -> int:
+        """Keeps contiguous arrays until the last key bound to them goes. Returns the batch's id."""
+        return int(_ffi.get("kvffi.manager.add_batch")(self, _tensors(tensors), batch_size))
+
+    def release_batch(self, batch: int) -> bool:
+        """Drops a batch that never got a key, and tells whether it was there."""
+        return bool(_ffi.get("kvffi.manager.release_batch")(self, batch))
+
+    def bind(
+        self, key: Key, batch: int, *, offset: int = 0, size: int, replace: bool = False
+    ) -> None:
+        """Gives `key` the same `size` bytes, from `offset` on, of each of the batch's tensors."""
+        _ffi.get("kvffi.manager.bind")(self, *key_numbers(key), batch, offset, size, replace)
+
+    def query(self, key: Key) -> list[tvm_ffi.Tensor]:
+        """A uint8 view of the key's range in each tensor. A view keeps its tensor alive."""
+        content = self._content(key)
+        if not isinstance(content, tvm_ffi.Array):
+            raise TypeError(f"{key} holds a sequence, not bytes; use fork_sequence")
+        return list(content)
+
+    def shrink(self, key: Key) -> None:
+        """Moves the key's bytes to a batch of their own, so that it no longer pins a large one."""
+        _ffi.get("kvffi.manager.shrink")(self, *key_numbers(key))
+
+    # Sequences
+
+    def bind_sequence(
+        self,
+        key: Key,
+        cache: PagedKVCache,
+        seq_id: int,
+        *,
+        length: int | None = None,
+        replace: bool = False,
+    ) -> None:
+        """Gives `key` the sequence's first `length` tokens (all by default), sharing its pages.
+
+        What happens to the sequence afterwards, removal included, does not affect the key.
+        """
+        self._put(key, _ffi.get("kvffi.held.create")(cache, seq_id, length), replace)
+
+    def fork_sequence(self, key: Key, seq_id: int) -> int:
+        """Starts a sequence on the key's pages, in the cache they are in. Returns its length."""
+        content = self._content(key)
+        if isinstance(content, tvm_ffi.Array):
+            raise TypeError(f"{key} holds bytes, not a sequence; use query")
+        return int(_ffi.get("kvffi.held.fork")(content, seq_id))
+
+    # Keys of either kind
+
+    def __contains__(self, key: Key) -> bool:
+        return bool(_ffi.get("kvffi.manager.contains")(self, *key_numbers(key)))
+
+    def release(self, key: Key) -> bool:
+        """Unbinds a key, and tells whether it was bound."""
+        return bool(_ffi.get("kvffi.manager.release")(self, *key_numbers(key)))
+
+    def release_request(self, request_id: int) -> int:
+        """Unbinds a request under every model, and returns how many keys that was."""
+        number = _signed(_checked_id("request_id", request_id))
+        return int(_ffi.get("kvffi.manager.release_request")(self, number))
+
+    def clear_prompts(self) -> None:
+        """Drops every request key, prefix key and batch."""
+        _ffi.get("kvffi.manager.clear_prompts")(self)
+
+    def _content(self, key: Key) -> Any:
+        return _ffi.get("kvffi.manager.query")(self, *key_numbers(key))
+
+    def _put(self, key: Key, content: Any, replace: bool) -> None:
+        _ffi.get("kvffi.manager.put")(self, *key_numbers(key), content, replace)
+
+    # The decode side
+
+    def save_decoder_cache(self, key: RequestKey, tensor: Array, *, replace: bool = False) -> None:
+        """Keeps one array for a request that is being decoded. It does not expire."""
+        put = _ffi.get("kvffi.manager.put")
+        put(self, *_decoder_numbers(key), readable("tensor", tensor), replace)
+
+    def decoder_cache(self, key: RequestKey) -> tvm_ffi.Tensor:
+        """The array saved for a request."""
+        tensor: tvm_ffi.Tensor = _ffi.get("kvffi.manager.query")(self, *_decoder_numbers(key))
+        return tensor
+
+    def has_decoder_cache(self, key: RequestKey) -> bool:
+        """Whether an array is saved for a request."""
+        return bool(_ffi.get("kvffi.manager.contains")(self, *_decoder_numbers(key)))
+
+    def release_decoder_cache(self, key: RequestKey) -> bool:
+        """Drops a request's array, and tells whether there was one."""
+        return bool(_ffi.get("kvffi.manager.release")(self, *_decoder_numbers(key)))
+
+    def clear_decoder_caches(self) -> None:
+        """Drops every request's array."""
+        _ffi.get("kvffi.manager.clear_decoder_caches")(self)
+
+    def set_reserved_buffers(self, buffers: Mapping[int, Array] | Iterable[Array]) -> None:
+        """Replaces the landing buffers: one for each model, by id or in a list from model 0 on."""
+        pairs = buffers.items() if isinstance(buffers, Mapping) else enumerate(_tensors(buffers))
+        by_model = {_model(model): readable("a buffer", buffer) for model, buffer in pairs}
+        _ffi.get("kvffi.manager.set_reserved_buffers")(self, by_model)
+
+    def reserved_buffer(self, model: int) -> tvm_ffi.Tensor:
+        """A model's landing buffer."""
+        buffer: tvm_ffi.Tensor = _ffi.get("kvffi.manager.reserved_buffer")(self, _model(model))
+        return buffer
+
+    def add_block_tensors(self, model: int, tensors: Iterable[Array]) -> None:
+        """Appends to a model's list of paged tensors, starting the list if there is none."""
+        _ffi.get("kvffi.manager.add_block_tensors")(self, _model(model), _tensors(tensors))
+
+    def block_tensors(self, model: int) -> list[tvm_ffi.Tensor]:
+        """A model's paged tensors, in the order they were added."""
+        return list(_ffi.get("kvffi.manager.block_tensors")(self, _model(model)))
+
+    def clear_block_tensors(self) -> None:
+        """Drops every model's list."""
+        _ffi.get("kvffi.manager.clear_block_tensors")(self)
