@@ -3,7 +3,9 @@
 from . import vllm
 from ._plugin import install, uninstall
 from .cache import CacheStats, PagedKVCache, merge_attention
+from .draft import DraftTokenWorkspaceManager
 from .errors import CacheFullError, SnapshotError
+from .function_table import FunctionTable
 from .request_cache import KvCacheManager, ManagerStats, PrefixKey, RequestKey
 from .settings import Rope
 from .stores import Store, StoreError, open_store
@@ -11,6 +13,8 @@ from .stores import Store, StoreError, open_store
 __all__ = [
     "CacheFullError",
     "CacheStats",
+    "DraftTokenWorkspaceManager",
+    "FunctionTable",
     "KvCacheManager",
     "ManagerStats",
     "PagedKVCache",

@@ -1,0 +1,69 @@
+// Where a function table's calls run: in this process, or on every worker of a Disco session.
+#pragma once
+
+#include <tvm/ffi/function.h>
+
+#include <array>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+#include "support/tensor.h"
+
+namespace kvffi {
+
+// A function of TVM's runtime, which kvffi reaches only by name.
+ffi::Function RuntimeFunction(std::string_view name);
+
+// True for a reference to a value that each worker holds.
+bool IsOnWorkers(ffi::AnyView value);
+
+class Workers {
+ public:
+  // `session` is a Disco session, or None for this process.
+  explicit Workers(ffi::AnyView session);
+
+  // The one instance that all users of a session share, so that their calls take turns.
+  static std::shared_ptr<Workers> For(ffi::AnyView session);
+
+  bool remote() const { return session_ != nullptr; }
+  int64_t count() const { return count_; }
+
+  // Calls a function, a global function's name or a reference to a function, and waits for it.
+  // An error on any worker is raised here. A number comes back as worker 0's, and any other result
+  // as a reference.
+  ffi::Any CallPacked(ffi::AnyView function, ffi::PackedArgs args);
+
+  template <typename... Args>
+  ffi::Any Call(ffi::AnyView function, const Args&... args) {
+    std::array<ffi::AnyView, sizeof...(Args)> views = {ffi::AnyView(args)...};
+    return CallPacked(function, ffi::PackedArgs(views.data(), sizeof...(Args)));
+  }
+
+  // Worker 0's value, without a copy: in every kind of session it is a thread of this process.
+  ffi::Any Fetch(ffi::AnyView value);
+
+  void CopyToWorker0(const ffi::Tensor& source, ffi::AnyView target);
+
+  // Shuts the session down. Later calls raise, where Disco would wait for ever.
+  void Close();
+
+ private:
+  struct Outcome {
+    ffi::Any result;
+    ffi::Optional<ffi::Error> error;
+  };
+
+  Outcome Run(ffi::AnyView function, ffi::PackedArgs args);
+  void CheckAlive() const;
+
+  ffi::Any session_;
+  ffi::Any guarded_call_;
+  ffi::Any take_error_;
+  int64_t count_ = 1;
+  std::mutex mutex_;  // a session's channels carry one conversation at a time
+  std::string lost_;  // why the session can no longer be used
+};
+
+}  // namespace kvffi

@@ -1,0 +1,79 @@
+"""The workspace of speculative decoding."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+import tvm_ffi
+
+from . import _arrays, _ffi
+from .function_table import FunctionTable, _device, _shape
+
+
+class DraftWorkspace(NamedTuple):
+    """The tensors that a manager's slots are rows of."""
+
+    draft_probs: tvm_ffi.Tensor
+    """float32 ``[max_num_tokens, vocab_size]``, to gather one step's rows into."""
+    draft_probs_storage: tvm_ffi.Tensor
+    """float32 ``[max_num_tokens, vocab_size]``, by slot."""
+    draft_hidden_states_storage: Any
+    """``[max_num_tokens, hidden_size]`` by slot, on the function table's workers; or None."""
+
+
+@tvm_ffi.register_object("kvffi.DraftTokenWorkspaceManager")
+class DraftTokenWorkspaceManager(tvm_ffi.Object):
+    """Hands out the rows ("slots") that keep draft tokens' probabilities until they are verified.
+
+    A call that raises changes nothing. Hidden states are allocated through `function_table`, which
+    the manager keeps alive.
+    """
+
+    def __init__(
+        self,
+        max_num_tokens: int,
+        vocab_size: int,
+        hidden_size: int,
+        hidden_states_dtype: _arrays.DtypeLike = "float16",
+        device: tvm_ffi.Device | str | None = None,
+        function_table: FunctionTable | None = None,
+    ) -> None:
+        self.__init_handle_by_constructor__(
+            _ffi.get("kvffi.draft.create"),
+            *map(operator.index, (max_num_tokens, vocab_size, hidden_size)),
+            tvm_ffi.dtype(_arrays.dtype_name(hidden_states_dtype)),
+            _device(device),
+            function_table,
+        )
+
+    def _call(self, method: str, *args: Any) -> Any:
+        return _ffi.get(f"kvffi.draft.{method}")(self, *args)
+
+    def alloc_workspace(self, require_hidden_states: bool = False) -> DraftWorkspace:
+        """Allocate a new set of tensors. On a CPU, only the rows that are written use memory."""
+        return DraftWorkspace(*self._call("alloc_workspace", require_hidden_states))
+
+    def alloc_slots(
+        self, num_slots: int, initial_ref_count: _arrays.Integers | None = None
+    ) -> list[int]:
+        """Take slots, each with one reference or with its entry of `initial_ref_count`.
+
+        Raises `kvffi.CacheFullError` if too few are free.
+        """
+        counts = initial_ref_count
+        references = None if counts is None else _shape("initial_ref_count", counts)
+        return list(self._call("alloc_slots", operator.index(num_slots), references))
+
+    def free_slots(self, slots: _arrays.Integers) -> None:
+        """Drop one reference for each mention of a slot. A slot with none left is free."""
+        self._call("free_slots", _shape("slots", slots))
+
+    def clear(self) -> None:
+        """Free every slot, whatever its references."""
+        self._call("clear")
+
+    @property
+    def num_free_slots(self) -> int:
+        """How many slots `alloc_slots` can hand out."""
+        return int(self._call("num_free_slots"))
