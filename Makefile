@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
-EXTRAS := llm,valkey
+EXTRAS := llm,valkey,disco
 CXX_FILES = $(shell find cpp tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 TIDY_FILES ?= $(shell find cpp -name '*.cc')
 

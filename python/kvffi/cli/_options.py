@@ -1,0 +1,72 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from collections.abc import Callable
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
+    """An argument type for integers in a range."""
+
+    def parse(text: str) -> int:
+        grouped = re.fullmatch(r"\d{1,3}(,\d{3})+", text)
+        try:
+            value = int(text.replace(",", "") if grouped else text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+        if value < least or (most is not None and value > most):
+            bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}, not {value}")
+        return value
+
+    return parse
+
+
+def kv_dtype(text: str) -> str | tuple[str, str]:
+    """An argument type for one storage type, or one for keys and one for values."""
+    names = re.findall(r"[^\s,/:()'\"]+", text)
+    if len(names) not in (1, 2):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a type, as q8, nor two, as q8,q4")
+    return str(names[0]) if len(names) == 1 else (names[0], names[1])
+
+
+def add_threads(parser: argparse.ArgumentParser) -> None:
+    """Add ``--threads``."""
+    parser.add_argument(
+        "--threads",
+        type=whole_number(1, 1024),
+        metavar="N",
+        help="default: TVM_NUM_THREADS, or every usable core",
+    )
+
+
+def add_timeout(add_argument: Callable[..., object]) -> None:
+    """Add ``--timeout`` to a parser or a group."""
+    add_argument(
+        "--timeout",
+        type=whole_number(1, 10**6),
+        default=300,
+        metavar="SECONDS",
+        help="how long to wait for the other side (%(default)s)",
+    )
+
+
+def use_threads(count: int | None, workers: int = 1) -> None:
+    """Divide the threads among this machine's workers. TVM would give each half of the cores."""
+    if count is None:
+        chosen = os.environ.get("TVM_NUM_THREADS", "")
+        count = int(chosen) if chosen.isdecimal() and int(chosen) > 0 else _usable_cores()
+    os.environ["TVM_NUM_THREADS"] = str(max(1, count // workers))
+    # TVM pins its threads to the first cores, whoever else is there and whatever taskset said.
+    os.environ.setdefault("TVM_BIND_THREADS", "0")
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,152 @@
+"""Answer a prompt with a Llama model."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, closing, nullcontext
+from typing import TYPE_CHECKING
+
+from . import _options, _text
+
+if TYPE_CHECKING:
+    from ..disco import Session
+    from ..llm.generation import Report
+    from ..llm.model import Model
+    from ..llm.speculation import Speculator
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's options."""
+    add, number = parser.add_argument, _options.whole_number
+    add("prompt", nargs="?", default="", metavar="PROMPT")
+    add("--file", help="a text to put before the prompt; - for standard input")
+    add("--model", default=_options.DEFAULT_MODEL, help="a hub name or a folder (%(default)s)")
+    add("--max-tokens", type=number(1), default=512, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, greedy")
+    add("--top-p", type=float, default=1.0, metavar="P", help="default: 1")
+    add("--seed", type=number(0), metavar="N", help="makes sampling repeatable")
+    _options.add_threads(parser)
+    add("--cache", type=str.lower, choices=("kvffi", "tvm"), default="kvffi", help="whose cache")
+    add("--kv-dtype", type=_options.kv_dtype, metavar="TYPE", help="float16, q8, q4 or as q8,q4")
+
+    add = parser.add_argument_group("speculative decoding").add_argument
+    add("--draft", metavar="SOURCE", help="ngram, or a smaller model with the same vocabulary")
+    add("--draft-length", type=number(1), metavar="N", help="the most tokens to draft ahead")
+    add("--draft-width", type=number(1), metavar="N", help="above 1, drafts form a tree")
+
+    add = parser.add_argument_group("several workers").add_argument
+    add("--shards", type=number(1), default=1, metavar="N", help="workers that share each layer")
+    add("--stages", type=number(1), default=1, metavar="N", help="groups that divide the layers")
+    add("--processes", action="store_true", help="run workers as processes, not as threads")
+    add("--listen", metavar="[HOST:]PORT", help="wait there for runs of `kvffi worker`")
+    _options.add_timeout(add)
+
+
+def read_message(arguments: argparse.Namespace) -> str:
+    """The file, then the prompt. In that order, questions about one file share a prefix."""
+    document = "" if arguments.file is None else _text.read_text(arguments.file).strip("\n")
+    prompt = _text.decode(os.fsencode(arguments.prompt), "the prompt")
+    message = "\n\n".join(part for part in (document, prompt) if part)
+    if not message.strip():
+        raise ValueError("there is nothing to answer; give a prompt, or a text with --file")
+    return message
+
+
+def _check_options(arguments: argparse.Namespace) -> None:
+    if arguments.processes and arguments.listen is not None:
+        raise ValueError("--processes starts the workers and --listen waits for them; choose one")
+    if (arguments.processes or arguments.listen) and arguments.shards * arguments.stages == 1:
+        raise ValueError("--processes and --listen need --shards or --stages")
+    if arguments.draft is None and (arguments.draft_length or arguments.draft_width):
+        raise ValueError("--draft-length and --draft-width need --draft")
+    if arguments.cache == "tvm" and (arguments.draft_width or 1) > 1:
+        raise ValueError("TVM's own cache cannot run a tree on a CPU; leave out --draft-width")
+
+
+def _session(arguments: argparse.Namespace) -> AbstractContextManager[Session | None]:
+    shards, stages = arguments.shards, arguments.stages
+    if shards * stages == 1:
+        return nullcontext()
+    from ..disco import Session
+    from ..llm.checkpoint import Checkpoint
+
+    Checkpoint(arguments.model).config.check_split(shards, stages)  # before anyone is kept waiting
+    kind = "socket" if arguments.listen else "process" if arguments.processes else "threaded"
+    return Session(
+        shards=shards, stages=stages, kind=kind, address=arguments.listen, timeout=arguments.timeout
+    )
+
+
+def _speculator(arguments: argparse.Namespace, model: Model) -> Speculator | None:
+    from ..llm.drafters import Drafter, ModelDrafter, NgramDrafter
+    from ..llm.model import Model
+    from ..llm.speculation import Speculator
+
+    if arguments.draft is None:
+        return None
+    drafter: Drafter
+    if arguments.draft.lower() in ("ngram", "n-gram"):
+        drafter = NgramDrafter()
+    else:
+        drafter = ModelDrafter(Model(arguments.draft, cache=arguments.cache), model)
+    width = arguments.draft_width or 1
+    return Speculator(model, drafter, length=arguments.draft_length, width=width)
+
+
+def write_answer(pieces: Iterable[str]) -> None:
+    """Stream text to standard output, and end its line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    terminal, wrote = sys.stdout.isatty(), False
+    try:
+        for piece in pieces:
+            wrote = True
+            print(_text.printable(piece, keep="\n\t") if terminal else piece, end="", flush=True)
+    finally:
+        if wrote:
+            print(flush=True)
+
+
+def summary(report: Report, speculator: Speculator | None = None) -> str:
+    """One line of timings."""
+    reused = f" ({report.reused_tokens:,} reused)" if report.reused_tokens else ""
+    parts = [f"prompt: {report.prompt_tokens:,} tokens{reused} in {report.prefill_seconds:.2f} s"]
+    if report.decoded_tokens:
+        rate = report.decoded_tokens / report.decode_seconds
+        parts.append(f"decode: {report.decoded_tokens:,} tokens at {rate:.1f} a second")
+    if speculator is not None:
+        share = f" ({speculator.accepted / speculator.drafted:.0%})" if speculator.drafted else ""
+        parts.append(f"drafts: {speculator.accepted} of {speculator.drafted} accepted{share}")
+    if not report.finished:
+        parts.append("stopped at the token limit")
+    return "; ".join(parts)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Stream the answer to standard output, and the timings to standard error."""
+    message = read_message(arguments)
+    _check_options(arguments)
+    local_workers = 1 if arguments.listen else arguments.shards * arguments.stages
+    _options.use_threads(arguments.threads, local_workers)
+
+    from ..llm.generation import Report, generate
+    from ..llm.model import Model
+    from ..llm.sampling import Sampler
+
+    sampler, report = Sampler(arguments.temperature, arguments.top_p, arguments.seed), Report()
+    with _session(arguments) as session:
+        model = Model(
+            arguments.model, cache=arguments.cache, kv_dtype=arguments.kv_dtype, session=session
+        )
+        speculator, prompt = _speculator(arguments, model), model.chat.prompt(message)
+        limit = arguments.max_tokens
+        tokens = generate(
+            model, prompt, limit, sampler=sampler, speculator=speculator, report=report
+        )
+        with closing(tokens):
+            write_answer(model.chat.stream(tokens))
+    print(summary(report, speculator), file=sys.stderr)

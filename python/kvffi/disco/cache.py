@@ -1,0 +1,240 @@
+"""One cache whose heads and layers are spread over a session's workers."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import operator
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .. import _ffi
+from .._arrays import Integers, integers
+from ..cache import CacheStats, PagedKVCache
+from ..errors import SnapshotError
+from .session import Session
+from .worker import on_workers, rank
+
+_MANIFEST = "manifest.json"
+_FORMAT = "kvffi sharded snapshot 1"
+_MANIFEST_BYTES = 4096
+
+
+class _Part:
+    """What a worker does with its own cache, beyond that cache's methods."""
+
+    def __init__(self, cache: Any) -> None:
+        if not isinstance(cache, PagedKVCache):
+            raise TypeError(
+                "the workers must hold a kvffi.PagedKVCache; call kvffi.install() there"
+            )
+        self.cache = cache
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.cache, name)
+
+    def name(self, prefix: str) -> None:
+        self.cache.model_id = prefix and f"{prefix}, worker {rank()}"
+
+    def step(self, function: str, *args: Any) -> None:
+        _ffi.get(f"kvffi.cache.{function}_forward")(self.cache, *args)
+
+    def counts(self) -> dict[str, int]:
+        return dataclasses.asdict(self.cache.stats())
+
+    def holds(self, seq_id: int) -> bool:
+        return seq_id in self.cache
+
+    def cut(self, seq_id: int, length: int) -> None:
+        self.cache.pop(seq_id, self.cache.length(seq_id) - length)
+
+    def discard(self, seq_id: int) -> None:
+        if seq_id in self.cache:
+            self.cache.remove_sequence(seq_id)
+
+    @staticmethod
+    def _file(folder: str, generation: str) -> Path:
+        return Path(folder, f"worker-{rank()}-{generation}.safetensors")
+
+    def save_part(self, seq_id: int, folder: str, generation: str, **options: Any) -> None:
+        Path(folder).mkdir(mode=0o700, exist_ok=True)
+        self.cache.save(seq_id, self._file(folder, generation), **options)
+
+    def load_part(self, seq_id: int, folder: str, generation: str) -> None:
+        path = self._file(folder, generation)
+        if not path.exists():
+            raise SnapshotError(f"the sharded snapshot is incomplete: {path} is missing")
+        self.cache.load(seq_id, path)
+
+    def delete_part(self, folder: str, generation: str) -> None:
+        with contextlib.suppress(OSError):
+            self._file(folder, generation).unlink()
+
+
+@on_workers
+def cache_method(cache: Any, request: str) -> str:
+    """Call a method of this worker's part. Disco carries text, so both ways are JSON."""
+    method, args, options = json.loads(request)
+    return json.dumps({"result": getattr(_Part(cache), method)(*args, **options)})
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    if folder.is_file():
+        raise SnapshotError(f"{folder} is a file, but a snapshot of workers is a folder")
+    folder.stat()
+    try:
+        with (folder / _MANIFEST).open("rb") as file:
+            manifest = dict(json.loads(file.read(_MANIFEST_BYTES)))
+        if manifest["format"] == _FORMAT and re.fullmatch("[0-9a-f]{32}", manifest["generation"]):
+            return manifest
+    except (FileNotFoundError, ValueError, TypeError, KeyError, RecursionError):
+        pass
+    raise SnapshotError(f"{folder} has no valid {_MANIFEST} of the format {_FORMAT!r}")
+
+
+def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    draft = folder / f".{manifest['generation']}.json"
+    try:
+        with draft.open("w") as file:
+            json.dump(manifest, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(folder / _MANIFEST)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class ShardedCache:
+    """The methods of `kvffi.PagedKVCache` that a host needs, applied to every worker's part.
+
+    Args:
+        session: Where the parts are.
+        parts: What the model's cache constructor returned through the function table.
+        model_id: Names the weights. Each part's own id adds its place in the split.
+    """
+
+    def __init__(self, session: Session, parts: Any, *, model_id: str = "") -> None:
+        self._session, self._parts = session, parts
+        self._split = f"shards={session.shards}, stages={session.stages}"
+        self._run("name", model_id and f"{model_id}, {self._split}")
+
+    @staticmethod
+    def _request(method: str, args: Any, options: Any) -> str:
+        return json.dumps([method, args, options], default=operator.index)
+
+    def _run(self, method: str, *args: Any, **options: Any) -> None:
+        request = self._request(method, args, options)
+        self._session.call("kvffi.disco.cache_method", self._parts, request)
+
+    def _ask(self, method: str, *args: Any, **options: Any) -> list[Any]:
+        request = self._request(method, args, options)
+        replies = self._session.gather("kvffi.disco.cache_method", self._parts, request)
+        return [json.loads(reply)["result"] for reply in replies]
+
+    def stats(self) -> list[CacheStats]:
+        """Each worker's figures."""
+        return [CacheStats(**counts) for counts in self._ask("counts")]
+
+    def __contains__(self, seq_id: int) -> bool:
+        return any(self._ask("holds", seq_id))
+
+    def add_sequence(self, seq_id: int, *, tokens: Integers | None = None, salt: str = "") -> int:
+        """Start a sequence on the longest prefix that every worker has, and return its length."""
+        prompt = None if tokens is None else integers("tokens", tokens)
+        lengths = self._ask("add_sequence", seq_id, tokens=prompt, salt=salt)
+        if min(lengths) != max(lengths):
+            self._run("cut", seq_id, min(lengths))
+        return int(min(lengths))
+
+    def remove_sequence(self, seq_id: int) -> None:
+        """End a sequence."""
+        self._run("remove_sequence", seq_id)
+
+    def fork_sequence(self, parent: int, child: int, *, position: int | None = None) -> None:
+        """Start `child` with the parent's first `position` tokens, or all of them."""
+        self._run("fork_sequence", parent, child, position=position)
+
+    def pop(self, seq_id: int, count: int) -> None:
+        """Drop the last `count` tokens."""
+        self._run("pop", seq_id, count)
+
+    def length(self, seq_id: int) -> int:
+        """How many tokens the sequence holds."""
+        return int(self._ask("length", seq_id)[0])
+
+    def publish(self, seq_id: int, tokens: Integers, *, salt: str = "") -> None:
+        """Offer the sequence's full pages to later prompts."""
+        self._run("publish", seq_id, integers("tokens", tokens), salt=salt)
+
+    def commit(self, seq_ids: Integers, leaves: Integers) -> None:
+        """Keep the path to one leaf of each sequence's tree."""
+        self._run("commit", integers("seq_ids", seq_ids), integers("leaves", leaves))
+
+    @contextlib.contextmanager
+    def forward(
+        self, seq_ids: Integers, lengths: Integers, *, tree: Integers | None = None
+    ) -> Iterator[None]:
+        """A step. An error on any worker, or inside the block, undoes it on all."""
+        batch = integers("seq_ids", seq_ids), integers("lengths", lengths)
+        try:
+            self._run("step", "begin", *batch, None if tree is None else integers("tree", tree))
+            yield
+            self._run("step", "end")
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # the first error says that a worker is gone
+                self._run("step", "abort")
+            raise
+
+    def save(
+        self,
+        seq_id: int,
+        path: str | os.PathLike[str],
+        *,
+        tokens: Integers | None = None,
+        salt: str = "",
+    ) -> None:
+        """Write a folder: each worker's snapshot on its own machine, and then the manifest.
+
+        An earlier snapshot in the folder stays whole until the new manifest replaces it.
+        """
+        folder, generation = Path(path).absolute(), uuid.uuid4().hex
+        prompt = None if tokens is None else integers("tokens", tokens)
+        earlier = None
+        with contextlib.suppress(OSError, SnapshotError):
+            earlier = _read_manifest(folder)["generation"]
+        try:
+            self._run("save_part", seq_id, str(folder), generation, tokens=prompt, salt=salt)
+            manifest = {"format": _FORMAT, "split": self._split, "generation": generation}
+            _write_manifest(folder, manifest)
+        except Exception:
+            self._run("delete_part", str(folder), generation)
+            raise
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+        if earlier is not None:
+            self._run("delete_part", str(folder), earlier)
+
+    def load(self, seq_id: int, path: str | os.PathLike[str]) -> None:
+        """Create a sequence from what `save` wrote, on every worker or on none."""
+        folder = Path(path).absolute()
+        manifest = _read_manifest(folder)
+        if manifest.get("split") != self._split:
+            raise SnapshotError(
+                f"{folder} was saved with {manifest.get('split')!r}, "
+                f"but this session has {self._split!r}"
+            )
+        if seq_id in self:
+            raise ValueError(f"sequence {seq_id} exists already; load under another id")
+        try:
+            self._run("load_part", seq_id, str(folder), manifest["generation"])
+        except BaseException:
+            self._run("discard", seq_id)
+            raise

@@ -1,0 +1,121 @@
+"""Compiles a model and converts its weights on first use, into the user's cache folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm.support import cc
+
+from .checkpoint import Checkpoint, read_json
+from .config import LlamaConfig
+from .weights import MANIFEST, write_weights
+
+_LOG = logging.getLogger(__name__)
+_CONTENTS = "contents.json"
+_LIBRARY = "model.so"
+
+
+def cache_folder() -> Path:
+    """``KVFFI_CACHE_DIR``, or ``kvffi`` in the user's cache folder."""
+    if chosen := os.environ.get("KVFFI_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvffi")
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _sources(*names: str) -> list[str]:
+    """What is built depends on the code that builds it."""
+    return [Path(__file__).with_name(name).read_text("utf-8") for name in names]
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _CONTENTS}
+
+
+def _is_complete(folder: Path) -> bool:
+    try:
+        return read_json(folder / _CONTENTS).items() <= _sizes(folder).items()
+    except (OSError, ValueError):
+        return False
+
+
+def _cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` fills. It appears whole or not at all, and is rebuilt if damaged."""
+    folder = cache_folder() / f"{kind}-{key[:24]}"
+    if _is_complete(folder):
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    partial = folder.with_suffix(".partial")
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if _is_complete(folder):
+            return folder
+        for leftover in (folder, partial):
+            shutil.rmtree(leftover, ignore_errors=True)
+        try:
+            partial.mkdir()
+            build(partial)
+            (partial / _CONTENTS).write_text(json.dumps(_sizes(partial)))
+            for path in partial.iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+def library(config: LlamaConfig, shards: int = 1, stages: int = 1) -> Path:
+    """The model's code, compiled for this machine's CPU."""
+    config.check_split(shards, stages)
+    cpu = str(tvm.target.codegen.llvm_get_system_cpu())
+
+    def build(folder: Path) -> None:
+        if cc.get_cc() is None:
+            raise OSError("linking the model needs a C++ compiler; install g++ or clang")
+        _LOG.info("compiling the model, once, into %s", folder.parent)
+        # In a process of its own, which Ctrl-C can stop at once and which takes its memory along.
+        job = json.dumps([dataclasses.asdict(config), shards, stages, cpu, _LIBRARY])
+        command = [sys.executable, "-m", "kvffi.llm.llama", job]
+        done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace")
+        if done.returncode != 0:
+            reason = done.stderr.strip()[-500:] or f"exit status {done.returncode}"
+            raise RuntimeError(f"compiling the model failed: {reason}")
+
+    sources = _sources("config.py", "kernels.py", "llama.py", "weights.py")
+    key = _digest(dataclasses.asdict(config), shards, stages, tvm.__version__, cpu, sources)
+    return _cached("library", key, build) / _LIBRARY
+
+
+def weights(checkpoint: Checkpoint, shards: int = 1) -> Path:
+    """The folder of the checkpoint's weights, packed for the compiled model."""
+
+    def build(folder: Path) -> None:
+        _LOG.info("converting the weights, once, into %s", folder.parent)
+        write_weights(checkpoint.config, shards, checkpoint.read, folder)
+
+    files = [(str(path.resolve()), path.stat()) for path in checkpoint.files]
+    stamps = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in files]
+    key = _digest(dataclasses.asdict(checkpoint.config), shards, stamps, _sources("weights.py"))
+    return _cached("weights", key, build)
+
+
+def model_id(config: LlamaConfig, weights_folder: Path) -> str:
+    """Names what decides a model's keys and values: the content of its weights, and its config."""
+    content = read_json(weights_folder / MANIFEST)["metadata"]["checkpoint_sha256"]
+    return f"llama-{_digest(dataclasses.asdict(config), content)[:32]}"

@@ -1,0 +1,236 @@
+"""The bundled model's kernels, written in TIR with their schedule.
+
+Activations are float32 rows. A weight matrix ``[n, k]`` is float16, packed into panels
+``[ceil(n / 16), k, 16]``, so that a product reads it once, front to back. Every output sums over
+``k`` in the same order whatever the number of rows, so a token's result does not depend on its
+batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from tvm import s_tir, tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as tir
+
+PANEL = 16
+_HALF = PANEL // 2
+_TILE_ROWS = 6  # 6 x 16 sums fill 12 of AVX2's 16 registers
+_BLOCK_ROWS = 48  # rows that stay in L2 while the panels stream past
+_UNROLL = 4  # steps of k in one turn of the inner loop: two cache lines of weights
+_PREFETCH = 2048  # bytes ahead, so that arithmetic on several rows overlaps the reading
+
+Epilogue = Literal["float16", "float32", "residual", "swiglu"]
+
+
+def panels(rows: int) -> int:
+    """The number of panels that hold a matrix of this many rows."""
+    return -(-rows // PANEL)
+
+
+@contextmanager
+def _kernel() -> Iterator[Any]:
+    with IRBuilder() as builder, tir.prim_func(is_private=True, s_tir=True):
+        tir.func_attr({"tirx.is_scheduled": True, "tirx.noalias": True})
+        yield builder
+
+
+def _built(builder: Any) -> Any:
+    """The kernel inside the root block that Relax's passes expect."""
+    kernel = builder.get()
+    home = s_tir if hasattr(s_tir, "SBlock") else tirx  # blocks moved in TVM 0.27
+    root = home.SBlock([], [], [], "root", kernel.body)
+    return kernel.with_body(home.SBlockRealize([], True, root))
+
+
+@contextmanager
+def _when(condition: Any) -> Iterator[None]:
+    with tir.If(condition), tir.Then():
+        yield
+
+
+def _argument(name: str, shape: tuple[Any, ...], dtype: str = "float32") -> Any:
+    return tir.match_buffer(tir.arg(name, tir.handle()), shape, dtype)
+
+
+def _lanes(start: Any, count: int) -> Any:
+    start = tir.int64(start) if isinstance(start, int) else start
+    return tirx.Ramp(start, tir.int64(1), count) if count > 1 else start
+
+
+def _range(count: Any, kind: Any = tir.serial) -> Any:
+    return kind(tir.int64(0), tir.int64(count) if isinstance(count, int) else count)
+
+
+def _silu(x: Any) -> Any:
+    """``x / (1 + exp(-x))``. LLVM would call libm for each lane of an ``exp``."""
+    power = tir.bind(tir.max(tir.min(x * -1.4426950408889634, 126.0), -126.0))
+    whole = tir.bind(tir.floor(power + 0.5))
+    rest = tir.bind((power - whole) * 0.6931471805599453)
+    series: Any = 1.0
+    for n in range(7, 0, -1):
+        series = series * (rest * (1 / n)) + 1.0
+    exponent = (tir.Cast(f"int32x{_HALF}", whole) + 127) * (1 << 23)
+    return x / (series * tir.reinterpret(f"float32x{_HALF}", exponent) + 1.0)
+
+
+def _multiply_tile(x: Any, weight: Any, tile: Any, panel: Any, first: Any, rows: int) -> None:
+    """``tile[:rows] = x[first : first + rows] @ weight[panel]``, with the sums in registers."""
+    depth = int(x.shape[1])
+    unroll = _UNROLL if depth % _UNROLL == 0 else 1
+    vector = f"float32x{PANEL}"
+    sums = tir.alloc_buffer((rows,), vector)
+    for row in range(rows):
+        tir.buffer_store(sums, tir.Broadcast(tir.float32(0), PANEL), [row])
+    with _range(depth // unroll) as turn:
+        for step in range(unroll):
+            k = turn * unroll + step
+            if step % 2 == 0:
+                ahead = tir.handle_add_byte_offset(tir.address_of(weight[panel, k, 0]), _PREFETCH)
+                tir.evaluate(tir.call_llvm_intrin("void", "llvm.prefetch", ahead, 0, 3, 1))
+            weights = tir.bind(tir.Cast(vector, weight[panel, k, _lanes(0, PANEL)]))
+            for row in range(rows):
+                product = weights * tir.Broadcast(x[first + row, k], PANEL)
+                tir.buffer_store(sums, product + sums[row], [row])
+    for row in range(rows):
+        tir.buffer_store(tile, sums[row], [row, _lanes(0, PANEL)])
+
+
+def matmul(depth: int, width: int, epilogue: Epilogue, residual_share: float = 1.0) -> Any:
+    """``out[n, width] = x[n, depth] @ weight.T``, finished in one of four ways.
+
+    ``"float16"`` and ``"float32"`` store the product. ``"residual"`` adds ``residual_share`` of a
+    third argument. With ``"swiglu"`` a panel holds 8 gate rows and then their 8 up rows.
+    """
+    per_panel = _HALF if epilogue == "swiglu" else PANEL
+    count = -(-width // per_panel)
+    dtype = "float16" if epilogue == "float16" else "float32"
+    n = tirx.Var("n", "int64")
+    with _kernel() as builder:
+        x = _argument("x", (n, depth))
+        weight = _argument("weight", (count, depth, PANEL), "float16")
+        residual = _argument("residual", (n, width)) if epilogue == "residual" else None
+        out = _argument("out", (n, width), dtype)
+
+        def finish(tile: Any, row: Any, first: Any, panel: Any) -> None:
+            if epilogue == "swiglu":
+                gate, up = _lanes(0, _HALF), _lanes(_HALF, _HALF)
+                tir.buffer_store(tile, _silu(tile[row, gate]) * tile[row, up], [row, gate])
+            start = panel * per_panel
+            whole = width % per_panel == 0
+            columns = per_panel if whole else tir.min(width - start, per_panel)
+            with _range(columns, tir.vectorized if whole else tir.serial) as j:
+                value = tile[row, j]
+                if residual is not None:
+                    value += residual[first + row, start + j] * residual_share
+                tir.buffer_store(out, tir.Cast(dtype, value), [first + row, start + j])
+
+        with _range(tir.ceildiv(n, _BLOCK_ROWS) * count, tir.parallel) as task:
+            panel, block = tir.bind(task % count), tir.bind(task // count * _BLOCK_ROWS)
+            tile = tir.alloc_buffer((_TILE_ROWS, PANEL), "float32")
+            with _range(tir.ceildiv(tir.min(n - block, _BLOCK_ROWS), _TILE_ROWS)) as index:
+                first = tir.bind(block + index * _TILE_ROWS)
+                rows = tir.bind(tir.min(n - first, _TILE_ROWS))
+                for exactly in range(1, _TILE_ROWS + 1):
+                    with _when(rows == exactly):
+                        _multiply_tile(x, weight, tile, panel, first, exactly)
+                with _range(rows) as row:
+                    finish(tile, row, first, panel)
+    return _built(builder)
+
+
+def _for_rows(n: Any, body: Any) -> None:
+    """Run ``body`` on each row, on several threads only when that repays waking them."""
+    with tir.If(n < 16):
+        with tir.Then(), _range(n) as row:
+            body(row)
+        with tir.Else(), _range(n, tir.parallel) as row:
+            body(row)
+
+
+def rms_norm(width: int, eps: float) -> Any:
+    """``out = x / sqrt(mean(x * x) + eps) * weight``."""
+    lanes = PANEL if width % PANEL == 0 else 1
+    n = tirx.Var("n", "int64")
+    with _kernel() as builder:
+        x, weight = _argument("x", (n, width)), _argument("weight", (width,))
+        out = _argument("out", (n, width))
+
+        def normalize(row: Any) -> None:
+            squares = tir.alloc_buffer((lanes,), "float32")
+            every = _lanes(0, lanes)
+            for lane in range(lanes):
+                tir.buffer_store(squares, tir.float32(0), [lane])
+            with _range(width // lanes) as j:
+                value = x[row, _lanes(j * lanes, lanes)]
+                tir.buffer_store(squares, value * value + squares[every], [every])
+            total = sum(squares[lane] for lane in range(lanes))
+            scale = tir.bind(tir.rsqrt(total / width + eps))
+            with _range(width) as j:
+                tir.buffer_store(out, x[row, j] * scale * weight[j], [row, j])
+
+        _for_rows(n, normalize)
+    return _built(builder)
+
+
+def widen(width: int) -> Any:
+    """float16 rows as float32."""
+    n = tirx.Var("n", "int64")
+    with _kernel() as builder:
+        x, out = _argument("x", (n, width), "float16"), _argument("out", (n, width))
+
+        def convert(row: Any) -> None:
+            with _range(width) as j:
+                tir.buffer_store(out, tir.Cast("float32", x[row, j]), [row, j])
+
+        _for_rows(n, convert)
+    return _built(builder)
+
+
+def _checked(index: Any, size: Any, what: str) -> Any:
+    index = tir.bind(tir.Cast("int64", index))
+    with tir.Assert(tirx.all(index >= 0, index < size), f"{what} is out of range", "ValueError"):
+        tir.evaluate(0)
+    return index
+
+
+def embed(vocab: int, width: int) -> Any:
+    """Rows of a packed matrix, so that tied embeddings are stored once."""
+    n = tirx.Var("n", "int64")
+    with _kernel() as builder:
+        ids = _argument("ids", (n,), "int32")
+        table = _argument("table", (panels(vocab), width, PANEL), "float16")
+        out = _argument("out", (n, width))
+        with _range(n) as row:
+            token = _checked(ids[row], vocab, "a token id")
+            with _range(width) as j:
+                value = table[token // PANEL, j, token % PANEL]
+                tir.buffer_store(out, tir.Cast("float32", value), [row, j])
+    return _built(builder)
+
+
+def take_rows(width: int) -> Any:
+    """``out[i] = x[positions[i]]``."""
+    n, count = tirx.Var("n", "int64"), tirx.Var("count", "int64")
+    with _kernel() as builder:
+        x, positions = _argument("x", (n, width)), _argument("positions", (count,), "int32")
+        out = _argument("out", (count, width))
+        with _range(count) as row:
+            source = _checked(positions[row], n, "a logit position")
+            with _range(width) as j:
+                tir.buffer_store(out, x[source, j], [row, j])
+    return _built(builder)
+
+
+def last_row(width: int) -> Any:
+    """``out = x[-1:]``."""
+    n = tirx.Var("n", "int64")
+    with _kernel() as builder:
+        x, out = _argument("x", (n, width)), _argument("out", (1, width))
+        last = _checked(n - 1, n, "the last of no tokens")
+        with _range(width) as j:
+            tir.buffer_store(out, x[last, j], [0, j])
+    return _built(builder)

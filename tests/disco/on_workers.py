@@ -1,0 +1,46 @@
+"""Functions that tests call on workers."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import tvm
+import tvm_ffi
+
+from kvffi.disco.worker import rank
+
+
+def register(function):
+    tvm_ffi.register_global_func(f"tests.{function.__name__}", function, override=True)
+
+
+@register
+def numbers(count, dtype):
+    """Ten times the worker's rank, plus 1, 2, 3 and so on."""
+    kind = ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype
+    return tvm.runtime.tensor((10 * rank() + 1 + np.arange(count)).astype(kind))
+
+
+@register
+def show(tensor):
+    values = None if tensor is None else tvm.runtime.from_dlpack(tensor).numpy().astype(float)
+    return json.dumps({"values": None if values is None else values.tolist()})
+
+
+@register
+def only_on(ranks, name, *args):
+    if rank() in ranks:
+        tvm_ffi.get_global_func(name)(*args)
+
+
+@register
+def fail_on(culprit, name, *args):
+    """One worker raises, while the others wait for it in a collective."""
+    if rank() == culprit:
+        raise ValueError("this worker alone objects")
+    tvm_ffi.get_global_func(name)(*args)
+
+
+@register
+def weights_held(params):
+    return json.dumps({"bytes": sum(np.from_dlpack(p).nbytes for p in params if p is not None)})

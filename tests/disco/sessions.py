@@ -1,0 +1,44 @@
+"""Sessions for tests, all on loopback."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from kvffi.disco import Session
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def command(*arguments):
+    """A running `kvffi`, which is killed if it outlives the block."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    pipes["env"] = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # for disco.on_workers
+    with subprocess.Popen(
+        [sys.executable, "-m", "kvffi", *map(str, arguments)], **pipes
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def opened(kind, *, shards=1, stages=1):
+    """A session, and the processes of its other workers."""
+    if kind != "threaded":
+        pytest.importorskip("mpi4py")
+    port = free_port() if kind == "socket" else None
+    with contextlib.ExitStack() as stack:
+        count = shards * stages - 1 if port else 0
+        processes = [stack.enter_context(command("worker", port)) for _ in range(count)]
+        with Session(shards=shards, stages=stages, kind=kind, address=port, timeout=90) as session:
+            yield session, session._peers._children if kind == "process" else processes
