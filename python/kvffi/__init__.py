@@ -8,7 +8,7 @@ from .errors import CacheFullError, SnapshotError
 from .function_table import FunctionTable
 from .request_cache import KvCacheManager, ManagerStats, PrefixKey, RequestKey
 from .settings import Rope
-from .stores import Store, StoreError, open_store
+from .stores import PrefixStats, PrefixStore, Store, StoreError, open_store
 
 __all__ = [
     "CacheFullError",
@@ -19,6 +19,8 @@ __all__ = [
     "ManagerStats",
     "PagedKVCache",
     "PrefixKey",
+    "PrefixStats",
+    "PrefixStore",
     "RequestKey",
     "Rope",
     "SnapshotError",

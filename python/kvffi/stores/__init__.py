@@ -8,10 +8,11 @@ from typing import TypeAlias
 from urllib.parse import unquote
 
 from ._folder import FolderStore
-from ._store import Store, StoreError
+from ._prefixes import PrefixStats, PrefixStore
+from ._store import Store, StoreError, check_seconds
 from ._valkey import SCHEMES, ValkeyStore
 
-__all__ = ["Store", "StoreError", "open_store"]
+__all__ = ["PrefixStats", "PrefixStore", "Store", "StoreError", "open_store"]
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -25,8 +26,7 @@ def open_store(location: Location, *, timeout: float = 5.0, max_bytes: int | Non
         timeout: Seconds after which a silent server or a locked folder raises `StoreError`.
         max_bytes: A folder's size limit, which it then remembers. A new folder has 10 GiB.
     """
-    if not 0 < timeout < 1e9:
-        raise ValueError(f"timeout must be a positive number of seconds, but is {timeout}")
+    check_seconds("timeout", timeout)
     text = os.fspath(location)
     if not text.strip():
         raise ValueError("the store's location is empty; give a folder or a valkey:// URL")

@@ -18,7 +18,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ._store import Bytes, Store, StoreError, check_ttl, key_bytes
+from ._store import Bytes, Store, StoreError, check_seconds, key_bytes
 
 _DEFAULT_LIMIT = 10 << 30
 _NEVER = 2**63 - 1
@@ -55,7 +55,8 @@ class FolderStore(Store):
         self._timeout, self._limit = timeout, max_bytes
 
     def __str__(self) -> str:
-        return str(self._folder)
+        name = str(self._folder)
+        return name if name.isprintable() else ascii(name)
 
     def get(self, key: str) -> bytes | None:
         with self._errors(), contextlib.suppress(FileNotFoundError):
@@ -68,7 +69,7 @@ class FolderStore(Store):
             return self._use(key) is not None
 
     def put(self, key: str, data: Bytes, *, ttl: float | None = None, replace: bool = True) -> bool:
-        check_ttl(ttl)
+        check_seconds("ttl", ttl)
         size = memoryview(data).nbytes
         lasting, expiring = self._paths(key)
         path, other = (lasting, expiring) if ttl is None else (expiring, lasting)

@@ -63,6 +63,6 @@ def key_bytes(key: str) -> bytes:
     return key.encode("utf-8", "surrogatepass")
 
 
-def check_ttl(ttl: float | None) -> None:
-    if ttl is not None and not 0 < ttl < 1e9:
-        raise ValueError(f"ttl must be a positive number of seconds or None, but is {ttl}")
+def check_seconds(name: str, seconds: float | None) -> None:
+    if seconds is not None and not 0 < seconds < 1e9:
+        raise ValueError(f"{name} must be a positive number of seconds, but is {seconds}")

@@ -7,7 +7,7 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from ._store import Bytes, Store, StoreError, check_ttl, key_bytes
+from ._store import Bytes, Store, StoreError, check_seconds, key_bytes
 
 SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
 
@@ -31,6 +31,7 @@ class ValkeyStore(Store):
         waits = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
         try:
             self._pool = pools.from_url(url, **waits, lib_name=None, lib_version=None)
+            self._pool.connection_kwargs["decode_responses"] = False  # whatever the URL says
             self._pool.connection_class(**self._pool.connection_kwargs)  # only checks the options
         except (TypeError, ValueError, valkey.ValkeyError):
             raise ValueError(f"the URL of {self} has an unknown or bad option after `?`") from None
@@ -44,7 +45,7 @@ class ValkeyStore(Store):
         return data
 
     def put(self, key: str, data: Bytes, *, ttl: float | None = None, replace: bool = True) -> bool:
-        check_ttl(ttl)
+        check_seconds("ttl", ttl)
         view = memoryview(data)
         if view.nbytes > _LARGEST_ENTRY:
             raise StoreError(f"{self} takes entries of up to 512 MiB, not of {view.nbytes:,} bytes")

@@ -1,0 +1,65 @@
+"""Calls to a store on a thread of their own, so that the caller can overlap them or give up."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from ._store import Store, StoreError
+
+Result = TypeVar("Result")
+
+_SLOWEST_PACE = 10e6  # bytes a second
+_SLOWEST_ROUND_TRIP = 0.01  # seconds
+
+
+class Courier:
+    """Runs calls in order, within `with`.
+
+    A socket's timeout does not catch a server that trickles, and a folder on a hung mount has none.
+    So all waits share `patience` seconds, which the bytes that have moved extend. The thread is a
+    daemon, unlike an executor's, so that a call that hangs cannot keep the process alive.
+    """
+
+    def __init__(self, store: Store, patience: float) -> None:
+        self._store, self._patience = store, patience
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+        self._calls, self._closed = queue.SimpleQueue(), False
+
+    def __enter__(self) -> Courier:
+        threading.Thread(target=self._serve, name="kvffi store", daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closed = True
+        self._calls.put(None)
+
+    def send(self, call: Callable[..., Result], *arguments: object) -> Future[Result]:
+        future: Future[Result] = Future()
+        self._calls.put((future, lambda: call(*arguments)))
+        return future
+
+    def wait(self, future: Future[Result]) -> Result:
+        started = time.monotonic()
+        try:
+            future.exception(max(self._patience, 0))
+        except concurrent.futures.TimeoutError:
+            raise StoreError(f"the store {self._store} is too slow") from None
+        self._patience += _SLOWEST_ROUND_TRIP - (time.monotonic() - started)
+        return future.result()
+
+    def moved(self, size: int) -> None:
+        self._patience += size / _SLOWEST_PACE
+
+    def _serve(self) -> None:
+        while (item := self._calls.get()) and not self._closed:
+            future, call = item
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
