@@ -1,6 +1,6 @@
 """The KV cache for Apache TVM."""
 
-from . import vllm
+from . import ktransformers, vllm
 from ._plugin import install, uninstall
 from .cache import CacheStats, PagedKVCache, merge_attention
 from .draft import DraftTokenWorkspaceManager
@@ -27,6 +27,7 @@ __all__ = [
     "Store",
     "StoreError",
     "install",
+    "ktransformers",
     "merge_attention",
     "open_store",
     "uninstall",

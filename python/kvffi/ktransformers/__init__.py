@@ -1,0 +1,125 @@
+"""Exchanges sequences with KTransformers, in the format of its `dump_kvcache`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+import tvm_ffi
+
+from .. import _ffi, _snapshot
+from ..cache import PagedKVCache
+from ..errors import SnapshotError
+from . import _file
+from ._anchors import check_anchors
+from ._config import Config, ConfigLike, read_config
+from ._tiles import Values
+
+__all__ = ["dump", "load"]
+
+_RUN_VALUES = 1 << 22  # keys' values converted at a time, which bounds the extra memory
+_GEOMETRY = {
+    "layer_num": "num_layers",
+    "kv_head_num": "num_kv_heads",
+    "q_head_num": "num_qo_heads",
+    "head_dim": "head_dim",
+}
+
+
+def load(
+    cache: PagedKVCache, seq_id: int, path: str | os.PathLike[str], config: ConfigLike
+) -> None:
+    """Creates a sequence from an F16 or Q4_0 dump, with its importance. On an error it does not.
+
+    `config` has the fields of the KTransformers cache that wrote the file, as a mapping or as the
+    path of a JSON file. A dump that does not fit it, or the cache, raises `SnapshotError`.
+    """
+    c = read_config(config)
+    if reason := _mismatch(cache, c):
+        raise SnapshotError(reason)
+    dtype = _ffi.get("kvffi.cache.config")(cache)["dtype"]
+    with _file.reading(os.fspath(path), c) as source:
+        cache.add_sequence(seq_id)
+        try:
+            importance = np.empty((c.layer_num, source.tokens, c.q_head_num), np.float32)
+            for start, end in _runs(c, source.tokens):
+                k, v = np.empty((2, c.layer_num, end - start, c.kv_head_num, c.head_dim), "f2")
+                for layer in range(c.layer_num):
+                    rows = source.read(layer, start, end)
+                    k[layer], v[layer], importance[layer, start:end] = rows
+                cache.write(seq_id, _from_half(k, dtype), _from_half(v, dtype))
+            if importance.any():  # zeros are how the format says "none"
+                cache.set_importance(seq_id, importance)
+        except BaseException:
+            cache.remove_sequence(seq_id)
+            raise
+
+
+def dump(
+    cache: PagedKVCache, seq_id: int, path: str | os.PathLike[str], config: ConfigLike
+) -> None:
+    """Writes a sequence for a KTransformers cache with this `config` and the identity block table.
+
+    The file is replaced atomically and durably, and only its owner can read it.
+    """
+    c = read_config(config)
+    check_anchors(c)
+    if reason := _mismatch(cache, c):
+        raise ValueError(reason)
+    tokens, held = cache.length(seq_id), cache.importance(seq_id)
+    if c.blocks(tokens) > c.max_block_num:
+        raise ValueError(
+            f"{tokens:,} tokens take {c.blocks(tokens):,} blocks, but the config's max_block_num "
+            f"is {c.max_block_num:,}"
+        )
+    none = np.broadcast_to(np.float32(0), (c.layer_num, tokens, c.q_head_num))
+    importance = none if held is None else np.from_dlpack(held)
+    with _file.writing(os.fspath(path), c, tokens) as target:
+        for start, end in _runs(c, tokens):
+            k, v = map(_to_half, cache.read(seq_id, start=start, end=end))
+            weights = np.clip(importance[:, start:end], -65504, 65504).astype(np.float16)
+            if not all(map(_file.is_finite, (k, v, weights))):
+                raise ValueError(
+                    f"sequence {seq_id} holds a NaN or a value beyond float16's range, which a "
+                    "dump cannot carry"
+                )
+            for layer in range(c.layer_num):
+                target.write(layer, start, k[layer], v[layer], weights[layer])
+
+
+def _mismatch(cache: PagedKVCache, config: Config) -> str | None:
+    if not isinstance(cache, PagedKVCache):
+        raise TypeError(f"cache must be a kvffi.PagedKVCache, but is {type(cache).__name__}")
+    own = _ffi.get("kvffi.cache.config")(cache)
+    if own["latent_dim"]:
+        return "the cache is an MLA cache, which a KTransformers dump cannot describe"
+    if 'rope_mode="inline"' in _snapshot.identity(cache):
+        return "the cache's RoPE is inline, so it holds unrotated keys, but a dump's are rotated"
+    for field, name in _GEOMETRY.items():
+        if (value := getattr(config, field)) != own[name]:
+            return f"the config's {field} is {value}, but the cache's {name} is {own[name]}"
+    return None
+
+
+def _runs(config: Config, tokens: int) -> Iterator[tuple[int, int]]:
+    """Ranges of whole blocks, but for the last."""
+    per_block = config.layer_num * config.kv_head_num * config.head_dim * config.block_len
+    step = max(1, _RUN_VALUES // per_block) * config.block_len
+    return ((start, min(start + step, tokens)) for start in range(0, tokens, step))
+
+
+def _from_half(halves: Values, dtype: str) -> Values | tvm_ffi.Tensor:
+    if dtype != "bfloat16":
+        return halves.astype(dtype, copy=False)
+    bits = halves.astype(np.float32).view(np.uint32)
+    words = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)  # to nearest, ties to even
+    tensor: tvm_ffi.Tensor = _ffi.get("kvffi._reinterpret")(words, tvm_ffi.dtype("bfloat16"))
+    return tensor
+
+
+def _to_half(tensor: tvm_ffi.Tensor) -> Values:
+    if str(tensor.dtype) != "bfloat16":
+        return _file.to_half(np.from_dlpack(tensor))
+    words = np.from_dlpack(_ffi.get("kvffi._reinterpret")(tensor, tvm_ffi.dtype("uint16")))
+    return _file.to_half((words.astype(np.uint32) << 16).view(np.float32))
