@@ -128,7 +128,7 @@ def test_a_damaged_entry_is_a_miss_and_is_mended(rng, store, caplog, damage):
     assert [record.levelname for record in caplog.records] == ["WARNING"]
     fill(rng, cache, 0, 86)
     prefixes.publish(0, PROMPT)
-    counts = {"hits": 1, "loaded_tokens": 64, "stored_tokens": 32, "damaged_entries": 1}
+    counts = {"hits": 1, "loaded_tokens": 64, "stored_tokens": 64, "damaged_entries": 1}
     assert prefixes.stats() == kvffi.PrefixStats(**counts)
     assert reused(store) == 128
 

@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
-from ._text import printable
+from ._text import error_line
 
 # These modules import TVM and the extras only inside `run`, so that --help is quick.
-_COMMANDS = ("generate", "worker", "plan", "info")
+_COMMANDS = ("generate", "inspect", "convert", "worker", "plan", "info")
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: {error_line(message)} (see {self.prog} --help)\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if interrupted or not isinstance(error, Exception):
             print("kvffi: interrupted", file=sys.stderr)
             return 128 + signal.SIGINT
-        print(f"kvffi: {printable(_describe(error))}", file=sys.stderr)
+        print(f"kvffi: {error_line(_describe(error))}", file=sys.stderr)
         return 1
     finally:
         signal.signal(signal.SIGINT, previous)

@@ -6,6 +6,7 @@ import argparse
 import os
 import re
 from collections.abc import Callable
+from fractions import Fraction
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -33,6 +34,17 @@ def kv_dtype(text: str) -> str | tuple[str, str]:
     if len(names) not in (1, 2):
         raise argparse.ArgumentTypeError(f"{text!r} is neither a type, as q8, nor two, as q8,q4")
     return str(names[0]) if len(names) == 1 else (names[0], names[1])
+
+
+def size(text: str) -> int:
+    """An argument type for a number of bytes."""
+    pattern = r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)(b?)\s*"
+    match = re.fullmatch(pattern, text.replace("_", ""), re.IGNORECASE)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512MiB, 1.5GB or 8G")
+    number, prefix, binary, unit = match.groups()
+    base = 1000 if unit and not binary else 1024
+    return int(Fraction(number) * base ** " kmgt".index(prefix.lower() or " "))
 
 
 def add_threads(parser: argparse.ArgumentParser) -> None:

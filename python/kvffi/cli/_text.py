@@ -22,6 +22,11 @@ def printable(text: str, keep: str = "") -> str:
     return _CONTROL.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
 
 
+def error_line(message: str) -> str:
+    """`message` made printable, and without the password of any URL that it repeats."""
+    return printable(re.sub(r"(?<=://)\S*(?=@)|(?<=password=)[^&\s']*", "***", message))
+
+
 def decode(data: bytes, source: str) -> str:
     """Text as editors save it, with its line ends made ``\\n``."""
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")

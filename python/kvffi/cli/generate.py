@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import TYPE_CHECKING
 
+from ..stores import PrefixStore, Store, open_store
 from . import _options, _text
 
 if TYPE_CHECKING:
@@ -32,6 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _options.add_threads(parser)
     add("--cache", type=str.lower, choices=("kvffi", "tvm"), default="kvffi", help="whose cache")
     add("--kv-dtype", type=_options.kv_dtype, metavar="TYPE", help="float16, q8, q4 or as q8,q4")
+
+    add = parser.add_argument_group("prefixes that outlive the process").add_argument
+    add("--store", metavar="DIR_OR_URL", help="a folder, or valkey://HOST:PORT or redis://...")
+    add("--store-limit", type=_options.size, metavar="SIZE", help="a folder's; at first 10GiB")
 
     add = parser.add_argument_group("speculative decoding").add_argument
     add("--draft", metavar="SOURCE", help="ngram, or a smaller model with the same vocabulary")
@@ -65,6 +70,16 @@ def _check_options(arguments: argparse.Namespace) -> None:
         raise ValueError("--draft-length and --draft-width need --draft")
     if arguments.cache == "tvm" and (arguments.draft_width or 1) > 1:
         raise ValueError("TVM's own cache cannot run a tree on a CPU; leave out --draft-width")
+
+
+def _store(arguments: argparse.Namespace) -> Store | None:
+    if arguments.store is None:
+        if arguments.store_limit is not None:
+            raise ValueError("--store-limit needs --store")
+        return None
+    if arguments.cache == "tvm" or arguments.shards * arguments.stages > 1:
+        raise ValueError("--store does not work with --cache tvm, --shards or --stages")
+    return open_store(arguments.store, max_bytes=arguments.store_limit)
 
 
 def _session(arguments: argparse.Namespace) -> AbstractContextManager[Session | None]:
@@ -130,6 +145,7 @@ def run(arguments: argparse.Namespace) -> None:
     """Stream the answer to standard output, and the timings to standard error."""
     message = read_message(arguments)
     _check_options(arguments)
+    store = _store(arguments)
     local_workers = 1 if arguments.listen else arguments.shards * arguments.stages
     _options.use_threads(arguments.threads, local_workers)
 
@@ -143,9 +159,14 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.model, cache=arguments.cache, kv_dtype=arguments.kv_dtype, session=session
         )
         speculator, prompt = _speculator(arguments, model), model.chat.prompt(message)
-        limit = arguments.max_tokens
         tokens = generate(
-            model, prompt, limit, sampler=sampler, speculator=speculator, report=report
+            model,
+            prompt,
+            arguments.max_tokens,
+            sampler=sampler,
+            speculator=speculator,
+            prefixes=PrefixStore(model.cache, store) if store else None,
+            report=report,
         )
         with closing(tokens):
             write_answer(model.chat.stream(tokens))

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 from collections.abc import Mapping
-from fractions import Fraction
 from typing import Any
 
 from .. import _ffi
@@ -16,22 +14,12 @@ _TYPES = (("float32",) * 2, ("float16",) * 2, ("q8", "q8"), ("q8", "q4"), ("q4",
 _PAGE_SIZE = 16
 
 
-def _size(text: str) -> int:
-    pattern = r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)(b?)\s*"
-    match = re.fullmatch(pattern, text.replace("_", ""), re.IGNORECASE)
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512MiB, 1.5GB or 8G")
-    number, prefix, binary, unit = match.groups()
-    base = 1000 if unit and not binary else 1024
-    return int(Fraction(number) * base ** " kmgt".index(prefix.lower() or " "))
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     add = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help="a hub name, a folder or a config.json")
     add("--model", dest="model_option", metavar="MODEL", help=argparse.SUPPRESS)
-    add("--memory", type=_size, default="1GiB", metavar="SIZE", help="for the cache (%(default)s)")
+    add("--memory", type=_options.size, default="1GiB", metavar="SIZE", help="for the cache (1GiB)")
     add("--json", action="store_true", help="print JSON instead of a table")
 
 

@@ -91,18 +91,24 @@ def _in_blocks(rows: Values, block_len: int) -> Values:
 
 
 @contextlib.contextmanager
-def reading(path: str, config: Config) -> Iterator[Dump]:
-    """Opens a dump. Its size is all that can show a wrong config, so that is checked first."""
+def opened(path: str) -> Iterator[int]:
+    """A regular file's descriptor, for reading."""
     file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not make us wait
     try:
-        status = os.fstat(file)
-        _check_regular(path, status.st_mode)
-        tokens = int.from_bytes(os.pread(file, LENGTH_BYTES, 0), "little", signed=True)
-        if reason := _misfit(config, tokens, status.st_size):
-            raise SnapshotError(f"{path} cannot be loaded: {reason}")
-        yield Dump(file, path, config, tokens)
+        _check_regular(path, os.fstat(file).st_mode)
+        yield file
     finally:
         os.close(file)
+
+
+@contextlib.contextmanager
+def reading(path: str, config: Config) -> Iterator[Dump]:
+    """Opens a dump. Its size is all that can show a wrong config, so that is checked first."""
+    with opened(path) as file:
+        tokens = int.from_bytes(os.pread(file, LENGTH_BYTES, 0), "little", signed=True)
+        if reason := _misfit(config, tokens, os.fstat(file).st_size):
+            raise SnapshotError(f"{path} cannot be loaded as a KTransformers dump: {reason}")
+        yield Dump(file, path, config, tokens)
 
 
 def _misfit(config: Config, tokens: int, size: int) -> str | None:

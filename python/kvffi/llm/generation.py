@@ -7,6 +7,7 @@ from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ..stores import PrefixStore
 from .model import Model
 from .sampling import Sampler
 from .speculation import Speculator
@@ -46,11 +47,13 @@ def generate(
     sampler: Sampler | None = None,
     speculator: Speculator | None = None,
     stop_tokens: set[int] | None = None,
+    prefixes: PrefixStore | None = None,
     report: Report | None = None,
 ) -> Generator[int, None, None]:
     """Yield the answer's tokens, starting from the longest prefix that the cache still has.
 
-    However it ends, the sequence is removed and its full pages stay for later prompts.
+    However it ends, the sequence is removed and its full pages stay for later prompts. With
+    `prefixes`, they also go to a store and come from it.
     """
     check_prompt(model, prompt)
     if max_tokens < 1:
@@ -59,13 +62,14 @@ def generate(
     stop_tokens = model.chat.stop_tokens if stop_tokens is None else stop_tokens
     tokens, sequence = list(prompt), model.new_sequence_id()
     end = min(len(prompt) + max_tokens, model.config.context)
+    tiers = prefixes or model.cache
     try:
         started = time.perf_counter()
         report.prompt_tokens = len(prompt)
-        report.reused_tokens = model.cache.add_sequence(sequence, tokens=tokens)
+        report.reused_tokens = tiers.add_sequence(sequence, tokens=tokens)
         new = [sampler.sample(model.extend(sequence, tokens[report.reused_tokens :]))]
         report.prefill_seconds = time.perf_counter() - started
-        model.cache.publish(sequence, tokens)
+        tiers.publish(sequence, tokens)
         while True:
             tokens += new  # the cache holds all but the last
             for token in new:
@@ -82,7 +86,7 @@ def generate(
                 new = speculator.step(sequence, tokens, end - len(tokens), sampler)
             report.decode_seconds += time.perf_counter() - started
             report.decoded_tokens += len(new)
-        model.cache.publish(sequence, tokens[:-1])
+        tiers.publish(sequence, tokens[:-1])
     finally:
         if speculator is not None:
             speculator.finish()

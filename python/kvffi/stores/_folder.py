@@ -48,7 +48,7 @@ class FolderStore(Store):
 
     def __init__(self, path: str, timeout: float, max_bytes: int | None) -> None:
         if max_bytes is not None and not 0 < operator.index(max_bytes) <= _NEVER:
-            raise ValueError(f"max_bytes must be a positive 64-bit number, but is {max_bytes}")
+            raise ValueError(f"the size limit must be from 1 to 2**63 - 1, but is {max_bytes}")
         self._folder = Path(os.path.expanduser(path)).absolute()
         self._ledger = self._folder / "kvffi.ledger"
         self._incoming = self._folder / "kvffi.incoming"

@@ -141,7 +141,10 @@ class PrefixStore:
             except SnapshotError as error:
                 self._count(damaged_entries=1)
                 _LOG.warning("dropping a damaged entry of the store %s: %s", self._store, error)
-                courier.wait(courier.send(self._store.delete, keys[index]))
+                # Damage seldom comes alone, and the later chunks are about to be computed anyway.
+                with contextlib.suppress(StoreError):  # a read-only store is still worth reading
+                    for key in keys[index:]:
+                        courier.wait(courier.send(self._store.delete, key))
                 return
 
     def _save(self, courier: Courier, seq_id: int, prompt: list[int], keys: list[str]) -> None:
