@@ -55,10 +55,10 @@ def cold_bytes() -> int:
 
 
 @functools.cache
-def _normals() -> Array:
+def _normals(seed: int) -> Array:
     # Drawing a gigabyte would take longer than the benchmark. The count is a prime, so the
     # repetitions never line up with tokens or heads.
-    return np.random.default_rng(0).standard_normal(16_777_259, np.float32).astype(np.float16)
+    return np.random.default_rng(seed).standard_normal(10_000_019, np.float32).astype(np.float16)
 
 
 class Problem:
@@ -67,11 +67,9 @@ class Problem:
     def __init__(self, shape: Shape, work: Work) -> None:
         self.shape, self.work = shape, work
         self.past = work.context - work.new
-        q_shape = (work.batch, work.new, shape.q_heads, shape.dim)
-        self.q = np.resize(_normals()[::-1][: math.prod(q_shape)], q_shape)
-        self.k, self.v = np.resize(
-            _normals(), (2, work.batch, work.context, shape.kv_heads, shape.dim)
-        )
+        self.q = np.resize(_normals(0), (work.batch, work.new, shape.q_heads, shape.dim))
+        kv_shape = (work.batch, work.context, shape.kv_heads, shape.dim)
+        self.k, self.v = (np.resize(_normals(seed), kv_shape) for seed in (1, 2))
 
     @property
     def flops(self) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from .measure import OURS, Result, Score
+from .measure import OURS, OURS_ON_LONG, Result, Score
 from .plan import CONTENDERS, WORKS
 from .targets import Target
 
@@ -32,7 +32,9 @@ def case_text(result: Result) -> str:
         lines[0] += f"  DISTURBED: other processes used {result.busy_cores:.1f} cores"
     peer = result.fastest_peer()
     for name, score in result.scores.items():
-        lead = f"{peer.seconds / score.seconds:6.2f}x the fastest peer" if peer else ""
+        lead = ""
+        if peer and name != OURS_ON_LONG:
+            lead = f"{peer.seconds / score.seconds:6.2f}x the fastest peer"
         lines.append(
             f"  {name:15} {milliseconds(score.seconds):>7} ms {score.rate / 1e9:6.1f} {unit}"
             f" {score.rate / result.limit:4.0%} {lead}  error {score.error:.1e}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -40,17 +41,19 @@ def _kernel(name: str, shape: Shape) -> Any:
 
 
 class _Cache:
-    """A cache that skips attention while `filling`, or filling it would take hours."""
+    """A cache that skips attention until it is `filled`, or filling it would take hours."""
 
     def __init__(self, problem: Problem, layers: int) -> None:
         shape, work = problem.shape, problem.work
-        self.layers, self.filling = layers, True
+        self.layers = layers
+        # The kernels must not refer to `self`, since no collector sees a cycle through C++.
+        self.filled = filled = threading.Event()
         self._attend = _builtin("attention_kv_cache_attention_with_fused_qkv")
         self._scale = shape.dim**-0.5
 
         def skippable(name: str) -> Any:
             kernel = _kernel(name, shape)
-            return tvm.runtime.convert(lambda *args: None if self.filling else kernel(*args))
+            return tvm.runtime.convert(lambda *args: kernel(*args) if filled.is_set() else None)
 
         unused = tvm.runtime.convert(lambda *_: None)
         attention = [unused] * 7  # ragged, prefill, decode, two for windows, two for trees
@@ -105,7 +108,7 @@ def paged_cache(problem: Problem) -> Runner:
             cache.begin([seq], len(k))
             cache.run_layers(*_tensors(np.zeros((len(k), *problem.q.shape[2:]), DTYPE), k, v))
             cache.call("end_forward")
-    cache.filling = False
+    cache.filled.set()
     fused, out = _tensors(problem.q, problem.k[:, past:], problem.v[:, past:])
     cache.begin(list(range(work.batch)), work.new)
     run = functools.partial(cache.run_layers, fused, out)
