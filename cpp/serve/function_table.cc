@@ -79,7 +79,7 @@ ffi::Tensor CopyEmbeddingToOffset(const ffi::Tensor& source, ffi::Tensor target,
   std::array shape = {source.size(0), source.size(1)};
   rows.shape = shape.data();
   rows.byte_offset += TensorBytes(ffi::Shape{offset, shape[1]}, target.dtype());
-  RuntimeFunction("runtime.TVMTensorCopyFromTo")(source, &rows);
+  CopyTensor(source, &rows);
   return target;
 }
 
@@ -217,8 +217,8 @@ ffi::Any FunctionTable::CopyToWorker0(const ffi::Tensor& array, const std::strin
 
   constexpr const char* kView = "runtime.TVMTensorCreateView";
   if (local) {
-    ffi::Any view = RuntimeFunction(kView)(buffer.tensor, shape, dtype, 0);
-    RuntimeFunction("runtime.TVMTensorCopyFromTo")(array, view);
+    const auto view = RuntimeFunction(kView)(buffer.tensor, shape, dtype, 0).cast<ffi::Tensor>();
+    CopyTensor(array, view);
     return view;
   }
   ffi::Any view = workers_->Call(kView, buffer.tensor, shape, dtype, 0);

@@ -13,6 +13,8 @@
 #include <vector>
 
 #include "serve/function_table_workers.h"
+#include "support/cuda_api.h"
+#include "support/device.h"
 
 namespace kvffi {
 namespace {
@@ -180,7 +182,7 @@ class ParamLoader {
     }
     if (device_.device_type == kDLCPU) return host;
     ffi::Tensor result = EmptyOnDevice(record.shape, record.dtype, device_);
-    RuntimeFunction("runtime.TVMTensorCopyFromTo")(host, result);
+    CopyTensor(host, result);
     return result;
   }
 
@@ -215,7 +217,7 @@ class ParamLoader {
     ffi::Tensor shard = EmptyOnDevice(shape, tensor.dtype(), device_);
     const ffi::Any view = RuntimeFunction("runtime.TVMTensorCreateView")(
         tensor, shape, tensor.dtype(), shard_ * TensorBytes(shape, tensor.dtype()));
-    RuntimeFunction("runtime.TVMTensorCopyFromTo")(view, shard);
+    CopyTensor(view.cast<ffi::TensorView>(), shard);
     return shard;
   }
 
@@ -261,6 +263,12 @@ JsonArray LoadParams(const ffi::Module& model, const std::string& folder, const 
 ffi::Any Empty(const ffi::Shape& shape, DLDataType dtype, bool worker0_only, const Place& place) {
   if (worker0_only && RankOf(place) != 0) return nullptr;
   return EmptyOnDevice(shape, dtype, DeviceOf(place));
+}
+
+// If neither kvffi nor TVM has CUDA, kvffi's error is the one that says what to do.
+bool IsOurs(DLDevice device) {
+  if (device.device_type != kDLCUDA) return device.device_type == kDLCPU;
+  return KvffiCudaApi() != nullptr || !ffi::Function::GetGlobal("device_api.cuda");
 }
 
 }  // namespace
@@ -319,9 +327,19 @@ ffi::String MetadataText(const ffi::Module& model) {
 
 ffi::Tensor EmptyOnDevice(const ffi::Shape& shape, DLDataType dtype, DLDevice device) {
   if (device.device_type == kDLCPU) return ZerosTensor(shape, dtype);
+  if (IsOurs(device)) return EmptyTensorOn(shape, dtype, device);
   TensorBytes(shape, dtype);
   return RuntimeFunction("runtime.TVMTensorAllocWithScope")(shape, dtype, device, nullptr)
       .cast<ffi::Tensor>();
+}
+
+void CopyTensor(ffi::TensorView source, ffi::TensorView target) {
+  if (!IsOurs(source.device()) || !IsOurs(target.device())) {
+    RuntimeFunction("runtime.TVMTensorCopyFromTo")(source, target);
+    return;
+  }
+  CopyBytes(TensorArg("target", target).data(), target.device(), TensorArg("source", source).data(),
+            source.device(), TensorBytes(source.shape(), source.dtype()));
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {

@@ -43,6 +43,9 @@ ffi::Optional<ffi::Function> FindFunction(const ffi::Module& model, const ffi::S
 
 ffi::String MetadataText(const ffi::Module& model);
 
+// Both use kvffi's own CUDA runtime if it is built, and leave other devices to TVM. The copy is of
+// contiguous tensors of one size.
 ffi::Tensor EmptyOnDevice(const ffi::Shape& shape, DLDataType dtype, DLDevice device);
+void CopyTensor(ffi::TensorView source, ffi::TensorView target);
 
 }  // namespace kvffi

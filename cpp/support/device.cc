@@ -60,7 +60,7 @@ void CopyBytes(void* target, DLDevice target_device, const void* source, DLDevic
   const bool from_gpu = IsGpu(source_device);
   if (bytes == 0) return;
   if (!to_gpu && !from_gpu) {
-    std::memcpy(target, source, bytes);
+    std::memmove(target, source, bytes);
     return;
   }
   const bool within_one = to_gpu && from_gpu && target_device.device_id == source_device.device_id;

@@ -14,8 +14,8 @@ inline bool IsHost(DLDevice device) {
 ffi::Tensor EmptyTensorOn(ffi::ShapeView shape, DLDataType dtype, DLDevice device);
 ffi::Tensor ZerosTensorOn(ffi::ShapeView shape, DLDataType dtype, DLDevice device);
 
-// The ranges must not overlap. A copy that involves a GPU follows the work on the caller's stream,
-// and has finished on return unless it stays within one GPU.
+// Ranges on a GPU must not overlap. A copy that involves a GPU follows the work on the caller's
+// stream, and has finished on return unless it stays within one GPU.
 void CopyBytes(void* target, DLDevice target_device, const void* source, DLDevice source_device,
                int64_t bytes);
 

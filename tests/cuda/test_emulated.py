@@ -37,7 +37,7 @@ def test_on_the_emulator(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
         "KVFFI_DEVICE": "",
     }
-    files = [HERE / f"test_{name}.py" for name in ("kernels", "runtime")]
+    files = [HERE / f"test_{name}.py" for name in ("kernels", "runtime", "objects")]
     # With pytest's usual capture, a sanitizer's report would die with the process.
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-pno:cacheprovider", *files]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
