@@ -17,13 +17,12 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as tir
 
 PANEL = 16
-_HALF = PANEL // 2
 _TILE_ROWS = 6  # 6 x 16 sums fill 12 of AVX2's 16 registers
 _BLOCK_ROWS = 48  # rows that stay in L2 while the panels stream past
 _UNROLL = 4  # steps of k in one turn of the inner loop: two cache lines of weights
 _PREFETCH = 2048  # bytes ahead, so that arithmetic on several rows overlaps the reading
 
-Epilogue = Literal["float16", "float32", "residual", "swiglu"]
+Epilogue = Literal["float16", "float32", "residual"]
 
 
 def panels(rows: int) -> int:
@@ -65,18 +64,6 @@ def _range(count: Any, kind: Any = tir.serial) -> Any:
     return kind(tir.int64(0), tir.int64(count) if isinstance(count, int) else count)
 
 
-def _silu(x: Any) -> Any:
-    """``x / (1 + exp(-x))``. LLVM would call libm for each lane of an ``exp``."""
-    power = tir.bind(tir.max(tir.min(x * -1.4426950408889634, 126.0), -126.0))
-    whole = tir.bind(tir.floor(power + 0.5))
-    rest = tir.bind((power - whole) * 0.6931471805599453)
-    series: Any = 1.0
-    for n in range(7, 0, -1):
-        series = series * (rest * (1 / n)) + 1.0
-    exponent = (tir.Cast(f"int32x{_HALF}", whole) + 127) * (1 << 23)
-    return x / (series * tir.reinterpret(f"float32x{_HALF}", exponent) + 1.0)
-
-
 def _multiply_tile(x: Any, weight: Any, tile: Any, panel: Any, first: Any, rows: int) -> None:
     """``tile[:rows] = x[first : first + rows] @ weight[panel]``, with the sums in registers."""
     depth = int(x.shape[1])
@@ -100,13 +87,12 @@ def _multiply_tile(x: Any, weight: Any, tile: Any, panel: Any, first: Any, rows:
 
 
 def matmul(depth: int, width: int, epilogue: Epilogue, residual_share: float = 1.0) -> Any:
-    """``out[n, width] = x[n, depth] @ weight.T``, finished in one of four ways.
+    """``out[n, width] = x[n, depth] @ weight.T``, finished in one of three ways.
 
     ``"float16"`` and ``"float32"`` store the product. ``"residual"`` adds ``residual_share`` of a
-    third argument. With ``"swiglu"`` a panel holds 8 gate rows and then their 8 up rows.
+    third argument. Anything heavier would push the sums out of their registers.
     """
-    per_panel = _HALF if epilogue == "swiglu" else PANEL
-    count = -(-width // per_panel)
+    count = panels(width)
     dtype = "float16" if epilogue == "float16" else "float32"
     n = tirx.Var("n", "int64")
     with _kernel() as builder:
@@ -116,12 +102,9 @@ def matmul(depth: int, width: int, epilogue: Epilogue, residual_share: float = 1
         out = _argument("out", (n, width), dtype)
 
         def finish(tile: Any, row: Any, first: Any, panel: Any) -> None:
-            if epilogue == "swiglu":
-                gate, up = _lanes(0, _HALF), _lanes(_HALF, _HALF)
-                tir.buffer_store(tile, _silu(tile[row, gate]) * tile[row, up], [row, gate])
-            start = panel * per_panel
-            whole = width % per_panel == 0
-            columns = per_panel if whole else tir.min(width - start, per_panel)
+            start = panel * PANEL
+            whole = width % PANEL == 0
+            columns = PANEL if whole else tir.min(width - start, PANEL)
             with _range(columns, tir.vectorized if whole else tir.serial) as j:
                 value = tile[row, j]
                 if residual is not None:
@@ -173,6 +156,32 @@ def rms_norm(width: int, eps: float) -> Any:
                 tir.buffer_store(out, x[row, j] * scale * weight[j], [row, j])
 
         _for_rows(n, normalize)
+    return _built(builder)
+
+
+def _silu(x: Any) -> Any:
+    """``x / (1 + exp(-x))``, in a form that LLVM can vectorize, unlike a call of ``exp``."""
+    power = tir.bind(tir.max(tir.min(x * -1.4426950408889634, 126.0), -126.0))
+    whole = tir.bind(tir.floor(power + 0.5))
+    rest = tir.bind((power - whole) * 0.6931471805599453)
+    series: Any = 1.0
+    for n in range(7, 0, -1):
+        series = series * (rest * (1 / n)) + 1.0
+    exponent = (tir.Cast("int32", whole) + 127) * (1 << 23)
+    return x / (series * tir.reinterpret("float32", exponent) + 1.0)
+
+
+def swiglu(width: int) -> Any:
+    """``out = silu(gate) * up``, for rows that hold the gate and then the up projection."""
+    n = tirx.Var("n", "int64")
+    with _kernel() as builder:
+        x, out = _argument("x", (n, 2 * width)), _argument("out", (n, width))
+
+        def gate(row: Any) -> None:
+            with _range(width) as j:
+                tir.buffer_store(out, _silu(x[row, j]) * x[row, width + j], [row, j])
+
+        _for_rows(n, gate)
     return _built(builder)
 
 

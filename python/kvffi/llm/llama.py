@@ -131,7 +131,8 @@ class _Builder:
         x = self.add_projection(x, rows, weight("out"))
         normed = self.norm(x, weight("mlp_norm"))
         inner = self.config.intermediate // self.shards
-        gated = self.matmul(normed, weight("gate_up"), inner, "swiglu")
+        both = self.matmul(normed, weight("gate_up"), 2 * inner, "float32")
+        gated = self.run((kernels.swiglu, inner), [both], (n, inner), "float32")
         return self.add_projection(x, gated, weight("down"))
 
     @contextmanager

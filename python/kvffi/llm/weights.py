@@ -33,13 +33,10 @@ class Parameter:
     parts: Callable[[Reader], list[NDArray[Any]]]
 
 
-def _padded(matrix: NDArray[Any], multiple: int) -> NDArray[Any]:
-    missing = -len(matrix) % multiple
-    return np.pad(matrix, ((0, missing), (0, 0))) if missing else matrix
-
-
 def _pack(matrix: NDArray[Any]) -> NDArray[Any]:
-    return _padded(matrix, PANEL).reshape(-1, PANEL, matrix.shape[1]).transpose(0, 2, 1)
+    if missing := -len(matrix) % PANEL:
+        matrix = np.pad(matrix, ((0, missing), (0, 0)))
+    return matrix.reshape(-1, PANEL, matrix.shape[1]).transpose(0, 2, 1)
 
 
 def _norm(name: str, source: str, config: LlamaConfig, stages: tuple[int, ...]) -> Parameter:
@@ -55,28 +52,19 @@ def _layer(config: LlamaConfig, layer: int, shards: int, stage: int) -> Iterator
     def split(read: Reader, key: str, shape: tuple[int, int], axis: int) -> list[NDArray[Any]]:
         return np.split(read(f"{source}.{key}_proj.weight", shape), shards, axis)
 
-    def qkv(read: Reader) -> list[NDArray[Any]]:
-        widths = {"q": q_width, "k": kv_width, "v": kv_width}
-        parts = [split(read, f"self_attn.{x}", (width, hidden), 0) for x, width in widths.items()]
+    def by_rows(heights: dict[str, int], read: Reader) -> list[NDArray[Any]]:
+        parts = [split(read, key, (height, hidden), 0) for key, height in heights.items()]
         return [_pack(np.concatenate(shard)) for shard in zip(*parts, strict=True)]
-
-    def gate_up(read: Reader) -> list[NDArray[Any]]:
-        half = PANEL // 2
-        parts = [split(read, f"mlp.{x}", (inner, hidden), 0) for x in ("gate", "up")]
-        return [
-            _pack(
-                np.concatenate(
-                    [_padded(x, half).reshape(-1, half, hidden) for x in shard], axis=1
-                ).reshape(-1, hidden)
-            )
-            for shard in zip(*parts, strict=True)
-        ]
 
     def by_columns(key: str, width: int, read: Reader) -> list[NDArray[Any]]:
         return [_pack(part) for part in split(read, key, (hidden, width), 1)]
 
     yield _norm(f"{name}.attention_norm", f"{source}.input_layernorm.weight", config, (stage,))
     yield _norm(f"{name}.mlp_norm", f"{source}.post_attention_layernorm.weight", config, (stage,))
+    qkv = partial(
+        by_rows, {"self_attn.q": q_width, "self_attn.k": kv_width, "self_attn.v": kv_width}
+    )
+    gate_up = partial(by_rows, {"mlp.gate": inner, "mlp.up": inner})
     matrices: list[tuple[str, int, int, Callable[[Reader], list[NDArray[Any]]]]] = [
         ("qkv", (q_width + 2 * kv_width) // shards, hidden, qkv),
         ("out", hidden, q_width // shards, partial(by_columns, "self_attn.o", q_width)),
