@@ -207,13 +207,19 @@ class WarpAttention {
   // Eight tokens of one channel, with zeros for a token or a channel that is not there.
   KVFFI_DEVICE uint4 LoadValues(int token, int channel) const {
     const Pages& pages = job_.pages;
-    if (channel >= pages.head_size) return {};
-    const uint16_t* row = pages.values + int64_t{channel} * pages.block_size;
+    const bool exists = channel < pages.head_size;
+    const int64_t row = int64_t{channel} * pages.block_size;
     const int64_t* starts = memory_.value_starts + token;
     if constexpr (kWholeOctets) {
-      return starts[0] == kAbsent ? uint4{} : LoadBits(row + starts[0]);
+      // In this form it compiles to a predicated load, with no branch between a batch's loads.
+      const int64_t start = starts[0];
+      uint4 bits = {};
+      if (exists && start != kAbsent) bits = LoadBits(pages.values + row + start);
+      return bits;
     } else {
-      const auto one = [&](int i) { return starts[i] == kAbsent ? 0U : uint32_t{row[starts[i]]}; };
+      const auto one = [&](int i) -> uint32_t {
+        return exists && starts[i] != kAbsent ? pages.values[row + starts[i]] : 0;
+      };
       const auto two = [&](int i) { return one(i) | one(i + 1) << 16; };
       return {two(0), two(2), two(4), two(6)};
     }
