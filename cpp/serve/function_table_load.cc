@@ -4,17 +4,15 @@
 #include <tvm/ffi/reflection/registry.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
 #include <filesystem>
 #include <map>
-#include <memory>
 #include <optional>
 #include <vector>
 
 #include "serve/function_table_workers.h"
 #include "support/cuda_api.h"
 #include "support/device.h"
+#include "support/file.h"
 
 namespace kvffi {
 namespace {
@@ -22,23 +20,10 @@ namespace {
 namespace fs = std::filesystem;
 using JsonArray = ffi::json::Array;
 
-// Also refuses a NUL, at which the system would cut the path short.
-int64_t FileSize(const std::string& path) {
-  if (path.find('\0') != std::string::npos) Fail(Error::kValue, Quote(path), " holds a NUL");
-  std::error_code error;
-  const auto size = fs::file_size(path, error);
-  if (error) ThrowOSError(error.value(), Concat("cannot read ", Quote(path)));
-  return static_cast<int64_t>(size);
-}
-
 void ReadFile(const std::string& path, int64_t offset, int64_t bytes, void* target) {
-  const auto close = [](FILE* file) { std::fclose(file); };
-  const std::unique_ptr<FILE, decltype(close)> file(std::fopen(path.c_str(), "rbe"), close);
-  if (!file || fseeko(file.get(), offset, SEEK_SET) != 0) {
-    ThrowOSError(errno, Concat("cannot read ", Quote(path)));
-  }
-  if (std::fread(target, 1, bytes, file.get()) != static_cast<size_t>(bytes)) {
-    ThrowOSError(EIO, Concat("cannot read all of ", Quote(path)));
+  if (!InputFile(path).Read(offset,
+                            {static_cast<std::byte*>(target), static_cast<size_t>(bytes)})) {
+    Fail(Error::kValue, Quote(path), " is cut short; fetch or convert the weights again");
   }
 }
 
@@ -71,7 +56,7 @@ Record ParseRecord(const JsonObject& entry, const std::string& path, int64_t fil
 
 std::map<std::string, Record> ReadManifest(const std::string& folder) {
   const std::string path = fs::path(folder) / "tensor-cache.json";
-  std::string text(FileSize(path), '\0');
+  std::string text(InputFile(path).size(), '\0');
   ReadFile(path, 0, std::ssize(text), text.data());
   std::map<std::string, Record> records;
   for (const ffi::Any& item : JsonObject::Parse(Quote(path), text).Get<JsonArray>("records")) {
@@ -169,9 +154,6 @@ class ParamLoader {
   // Reads into `host`, and returns the result on the device.
   ffi::Tensor Read(const Record& record, const ffi::Tensor& host) const {
     const int64_t stored = record.from_bfloat16 ? record.bytes / 2 : record.bytes;
-    if (FileSize(record.path) < record.offset + stored) {
-      Fail(Error::kValue, Quote(record.path), " is cut short; fetch or convert the weights again");
-    }
     if (record.from_bfloat16) {
       std::vector<uint16_t> halves(stored / 2);
       ReadFile(record.path, record.offset, stored, halves.data());
@@ -298,7 +280,7 @@ ffi::Module LoadModel(const ffi::String& library, DLDevice device) {
     if (!prefix.empty() && !prefix.ends_with('_')) prefix += '_';
     code = RuntimeFunction("ffi.SystemLib")(prefix).cast<ffi::Module>();
   } else {
-    FileSize(path);
+    const InputFile readable(path);  // for an error that says what is wrong with the path
     // Given a bare name, the system's loader would search its own folders instead.
     code = ffi::Module::LoadFromFile(fs::absolute(path).string());
   }

@@ -84,6 +84,7 @@ def test_a_file_can_be_standard_input(ask, monkeypatch):
         (["hi", "--listen", "9000"], "need --shards or --stages"),
         (["hi", "--draft", "ngram", "--draft-length", "99"], "at most 64"),
         (["hi", "--file", "./no\x1b[2Jfile"], "No such file or directory: no\\x1b[2Jfile"),
+        (["hi", "--file", os.devnull], "is empty"),
         (["hi", "--file", sys.executable], "is not text"),
         (["hi", "--model", "./nowhere"], "no such model: ./nowhere"),
         (["hi", "--model", "not/a/hub/name"], "neither a folder nor a model"),

@@ -54,6 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def read_message(arguments: argparse.Namespace) -> str:
     """The file, then the prompt. In that order, questions about one file share a prefix."""
     document = "" if arguments.file is None else _text.read_text(arguments.file).strip("\n")
+    if arguments.file is not None and not document.strip():
+        raise ValueError(f"the text of --file {arguments.file} is empty")
     prompt = _text.decode(os.fsencode(arguments.prompt), "the prompt")
     message = "\n\n".join(part for part in (document, prompt) if part)
     if not message.strip():
