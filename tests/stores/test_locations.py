@@ -1,5 +1,7 @@
 """Paths and URLs, and the passwords in them."""
 
+import shutil
+import subprocess
 import sys
 import traceback
 
@@ -69,6 +71,22 @@ def test_passwords_work_and_are_never_shown(tmp_path_factory):
             with pytest.raises(kvffi.StoreError, match=f"valkey://127.0.0.1:{port}") as caught:
                 store.get("key")
             assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.usefixtures("valkey_server")
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+def test_tls_checks_the_certificate_and_its_name(tmp_path):
+    key, certificate, port = tmp_path / "key", tmp_path / "certificate", ValkeyServer().port
+    request = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=other"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True)
+    files = ("--tls-cert-file", certificate, "--tls-key-file", key)
+    with ValkeyServer("--tls-port", str(port), *files, "--tls-auth-clients", "no"):
+        url = f"valkeys://127.0.0.1:{port}"
+        trusting = f"{url}?ssl_ca_certs={certificate}"
+        assert kvffi.open_store(f"{trusting}&ssl_check_hostname=no").put("key", b"x")
+        for location, message in ((url, "self.signed"), (trusting, "mismatch")):
+            with pytest.raises(kvffi.StoreError, match=message):
+                kvffi.open_store(location).get("key")
 
 
 def test_the_c_parser_is_used():

@@ -28,9 +28,15 @@ class ValkeyStore(Store):
             ) from None
         self._name = _public_name(url)
         pools: Any = valkey.ConnectionPool
-        waits = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+        sockets = {
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
+            "socket_read_size": 1 << 18,
+        }
+        if url.startswith(("valkeys:", "rediss:")):
+            sockets["ssl_check_hostname"] = True  # or any trusted certificate would do
         try:
-            self._pool = pools.from_url(url, **waits, lib_name=None, lib_version=None)
+            self._pool = pools.from_url(url, **sockets, lib_name=None, lib_version=None)
             self._pool.connection_kwargs["decode_responses"] = False  # whatever the URL says
             self._pool.connection_class(**self._pool.connection_kwargs)  # only checks the options
         except (TypeError, ValueError, valkey.ValkeyError):
