@@ -32,19 +32,24 @@ struct AttentionJob {
   TokenRope rope = {};
   HeadRows out = {};
   float* lse = nullptr;  // optional [token, query head]: the base-2 log of the softmax's sum
+
+  float& LogSum(int64_t token, int64_t head) const { return lse[token * num_heads * group + head]; }
+  // Rotated, scaled for base 2, and padded with zeros to a multiple of 16.
+  void LoadQuery(const Kernels& kernels, int64_t token, int64_t head, float* row) const;
 };
 
 struct KeyRange {
   const QuerySpan& span;
   int64_t head;
+  int64_t num_heads;
   int64_t begin;
   int64_t end;
-  int64_t num_rows;  // of queries that will read it
+  int64_t num_rows;  // of queries that will read each head
 };
 
 class BlockSink {
  public:
-  virtual void Take(const Block& block) = 0;
+  virtual void Take(const Block& block, int64_t head) = 0;
 
  protected:
   ~BlockSink() = default;
@@ -52,7 +57,7 @@ class BlockSink {
 
 class KeySource {
  public:
-  // Hands over the range's keys and values in order. Called from several threads at once.
+  // Hands over the range's keys and values, each head's in order. Called from several threads at once.
   virtual void Scan(const KeyRange& range, BlockSink& sink) const = 0;
 
  protected:

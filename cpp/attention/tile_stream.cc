@@ -14,25 +14,29 @@ constexpr int64_t kRowsWorthWidening = 48;
 }  // namespace
 
 void TileStream::Emit() {
-  Block block;
-  block.format = waiting_[0].format;
-  const auto joins = [&](const Entry& entry) {
-    return entry.format.k == block.format.k && entry.format.v == block.format.v;
-  };
-  int size = 0;
-  for (; size < std::min(count_, kBlockTiles) && joins(waiting_[size]); ++size) {
-    block.tiles[size] = waiting_[size].tile;
-  }
-  block.count = size;
-  for (int i = 0; i < size; ++i) {
-    const Tile& next = waiting_[size + i < count_ ? size + i : i].tile;
-    block.next_k[i] = next.k;
-    block.next_v[i] = next.v;
+  const TileFormat format = waiting_[0].format;
+  const auto joins = [&](TileFormat other) { return other.k == format.k && other.v == format.v; };
+  int size = 1;
+  while (size < std::min(count_, kBlockTiles) && joins(waiting_[size].format)) ++size;
+  const int64_t stride = waiting_[0].head_stride;
+  for (int64_t head = 0; head < range_.num_heads; ++head) {
+    Block block;
+    block.format = format;
+    block.count = size;
+    const bool last = head + 1 == range_.num_heads;
+    for (int i = 0; i < size; ++i) {
+      Tile& tile = block.tiles[i] = waiting_[i].tile;
+      tile.k += head * stride;
+      tile.v += head * stride;
+      const Tile& later = size + i < count_ ? waiting_[size + i].tile : tile;
+      block.next_k[i] = last ? later.k : tile.k + stride;
+      block.next_v[i] = last ? later.v : tile.v + stride;
+    }
+    Stage(block);
+    sink_.Take(block, range_.head + head);
   }
   std::copy(waiting_.begin() + size, waiting_.begin() + count_, waiting_.begin());
   count_ -= size;
-  Stage(block);
-  sink_.Take(block);
 }
 
 void TileStream::Stage(Block& block) const {

@@ -29,8 +29,9 @@ class TileStream {
   TileStream(const StreamOptions& options, const KeyRange& range, BlockSink& sink)
       : options_(options), range_(range), sink_(sink) {}
 
-  void Push(const Tile& tile, TileFormat format) {
-    waiting_[count_++] = {tile, format};
+  // The tile of the range's first head. The other heads' follow it, `head_stride` bytes apart.
+  void Push(const Tile& tile, TileFormat format, int64_t head_stride) {
+    waiting_[count_++] = {tile, format, head_stride};
     if (count_ == static_cast<int>(waiting_.size())) Emit();
   }
 
@@ -42,6 +43,7 @@ class TileStream {
   struct Entry {
     Tile tile;
     TileFormat format;
+    int64_t head_stride;
   };
 
   void Emit();

@@ -15,7 +15,7 @@ void PagedKeys::Push(const Sequence& seq, int64_t head, int64_t begin, int64_t e
                      TileStream& stream) const {
   ForEachRun(seq, pages_.config().page_size, begin, end, [&](const Run& run) {
     const Records records = pages_.store().Find(run.tile, layer_, head);
-    stream.Push({records.k, records.v, run.index - run.begin, run.begin, run.end}, records.format);
+    stream.Push({records.k, records.v, run.index - run.begin, run.begin, run.end}, records.format, records.head_stride);
   });
 }
 
@@ -57,7 +57,7 @@ Records LooseKeys::Find(const QuerySpan& span, int64_t tile, int64_t head) const
   const int64_t pair_bytes = key_bytes + RecordBytes(type_, Side::kValue, options_.v_dim);
   std::byte* k =
       tiles_ + ((first_tiles_[&span - spans_.data()] + tile) * num_heads_ + head) * pair_bytes;
-  return {k, k + key_bytes, {type_, type_}};
+  return {k, k + key_bytes, {type_, type_}, pair_bytes};
 }
 
 void LooseKeys::Scan(const KeyRange& range, BlockSink& sink) const {
@@ -69,7 +69,7 @@ void LooseKeys::Scan(const KeyRange& range, BlockSink& sink) const {
     stream.Push(
         {records.k, records.v, index, static_cast<int>(std::max(range.begin, index) - index),
          static_cast<int>(std::min(kTileTokens, range.end - index))},
-        records.format);
+        records.format, records.head_stride);
   }
   stream.Finish();
 }

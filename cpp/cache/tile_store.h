@@ -22,6 +22,7 @@ struct Records {
   std::byte* k;
   std::byte* v;
   TileFormat format;
+  int64_t head_stride;  // bytes
 
   std::byte* data(Side side) const { return side == Side::kKey ? k : v; }
   Dtype type(Side side) const { return side == Side::kKey ? format.k : format.v; }
@@ -58,7 +59,7 @@ class TileStore {
 
     Records Find(int64_t tile, int64_t pair) const {
       std::byte* k = bytes.data() + tile * tile_bytes + pair * pair_bytes;
-      return {k, k + key_bytes, format};
+      return {k, k + key_bytes, format, pair_bytes};
     }
 
     TileFormat format;

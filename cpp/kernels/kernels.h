@@ -13,6 +13,15 @@ inline constexpr int kBlockTiles = 8;
 inline constexpr int64_t kBlockTokens = kBlockTiles * kTileTokens;
 inline constexpr int64_t kMaxDim = 1024;  // the latent vectors of MLA are wider than any head
 
+// For tiles that lie in vLLM's layout, in blocks of a multiple of 8 tokens. A tile's pointers are
+// then to its first 8 tokens, and these to its last 8. Only a block's last tile may be partial.
+struct VllmLayout {
+  int64_t head_size;
+  int64_t block_size;
+  const std::byte* high_k[kBlockTiles];
+  const std::byte* high_v[kBlockTiles];
+};
+
 // The tiles that one step of the online softmax covers, in ascending order.
 struct Block {
   TileFormat format;
@@ -21,6 +30,7 @@ struct Block {
   // Records to prefetch meanwhile. Pages lie anywhere, so the hardware cannot guess them.
   const std::byte* next_k[kBlockTiles];
   const std::byte* next_v[kBlockTiles];
+  const VllmLayout* vllm = nullptr;
 };
 
 // Keys from index `start` on form a tree. Node a is an ancestor of node b, or b itself, when

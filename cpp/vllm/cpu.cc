@@ -1,5 +1,6 @@
 // tvm.contrib.vllm.* on the CPU. Every index is checked before anything is written.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -73,42 +74,52 @@ void CopyBlocks(const BlockCopies& copies) {
   });
 }
 
-// Transposes each block into tiles just before the kernels read it, while it is in the nearest
-// caches. That hides behind the wait for memory, so this layout needs no kernels of its own.
 class BlockTables final : public KeySource {
  public:
-  explicit BlockTables(const Decode& decode)
-      : decode_(decode),
-        cache_(decode.cache),
-        record_bytes_(RecordBytes(cache_.type, Side::kKey, RoundUp(cache_.head_size, 16))) {}
+  explicit BlockTables(const Decode& decode) : decode_(decode), cache_(decode.cache) {}
 
   void Scan(const KeyRange& range, BlockSink& sink) const override {
-    thread_local Scratch scratch;
-    auto* staged = scratch.Get<std::byte>(2 * record_bytes_ * kBlockTiles);
+    const int64_t stride = cache_.head_bytes();
+    VllmLayout layout = {cache_.head_size, cache_.block_size, {}, {}};
+    Block block = {{cache_.type, cache_.type}, 0, {}, {}, {}, &layout};
     for (int64_t start = range.begin; start < range.end; start += kBlockTokens) {
-      Block block;
-      block.format = {cache_.type, cache_.type};
       block.count = static_cast<int>(CeilDiv(std::min(kBlockTokens, range.end - start), 16));
-      for (int64_t t = 0; t < block.count; ++t) {
-        const int64_t index = start + t * 16;
-        std::byte* k = staged + 2 * t * record_bytes_;
-        std::byte* v = k + record_bytes_;
-        const auto lanes = static_cast<int>(std::min<int64_t>(16, range.end - index));
-        block.tiles[t] = {k, v, index, 0, lanes};
-        Stage(range, index, lanes, k, v);
-        AimPrefetch(range, index + kBlockTokens < range.end ? index + kBlockTokens : index, block,
-                    t);
+      for (int64_t t = 0; t < block.count; ++t) Place(range, start + t * 16, block, layout, t);
+      for (int64_t head = 0; head < range.num_heads; ++head) {
+        for (int64_t t = 0; t < block.count; ++t) {
+          const int64_t later = block.tiles[t].index + kBlockTokens;
+          if (head + 1 == range.num_heads && later < range.end) {
+            AimPrefetch(range, later, block, t);
+          } else if (head + 1 < range.num_heads) {
+            block.next_k[t] += stride;
+            block.next_v[t] += stride;
+          }
+        }
+        sink.Take(cache_.block_size % 8 == 0 ? block : Gather(range, head, block), range.head + head);
+        for (int64_t t = 0; t < block.count; ++t) {
+          for (auto* pointer : {&block.tiles[t].k, &block.tiles[t].v, &layout.high_k[t], &layout.high_v[t]}) {
+            *pointer += stride;
+          }
+        }
       }
-      sink.Take(block);
     }
   }
 
  private:
-  Token Find(const KeyRange& range, int64_t index) const {
+  Token Find(const KeyRange& range, int64_t index, int64_t head = 0) const {
     const TensorArg& tables = decode_.block_tables;
-    const int64_t block =
-        tables.index(range.span.first_token * tables.view().stride(0) + index / cache_.block_size);
-    return {cache_, block, index % cache_.block_size, range.head};
+    const int64_t row = range.span.first_token * tables.view().stride(0);
+    return {cache_, tables.index(row + index / cache_.block_size), index % cache_.block_size, range.head + head};
+  }
+
+  void Place(const KeyRange& range, int64_t index, Block& block, VllmLayout& layout, int64_t t) const {
+    const auto lanes = static_cast<int>(std::min<int64_t>(16, range.end - index));
+    const Token low = Find(range, index);
+    const Token high = lanes > 8 ? Find(range, index + 8) : low;
+    block.tiles[t] = {low.key, low.value, index, 0, lanes};
+    layout.high_k[t] = high.key;
+    layout.high_v[t] = high.value;
+    AimPrefetch(range, index, block, t);
   }
 
   // A block's tokens are interleaved, so each tile fetches its share of the block's bytes.
@@ -119,60 +130,32 @@ class BlockTables final : public KeySource {
     block.next_v[t] = first.value + offset * cache_.head_size * ElementBytes(cache_.type);
   }
 
-  void Stage(const KeyRange& range, int64_t index, int lanes, std::byte* k, std::byte* v) const {
-    if (cache_.type == Dtype::kFloat32) {
-      Gather<uint32_t>(range, index, lanes, k, v);
-    } else if (cache_.block_size % 8 != 0) {
-      Gather<uint16_t>(range, index, lanes, k, v);
-    } else {
-      Transpose(Find(range, index), Find(range, lanes > 8 ? index + 8 : index), k, v);
-    }
-    const int64_t used = cache_.head_size * 16 * ElementBytes(cache_.type);
-    std::memset(k + used, 0, record_bytes_ - used);
-  }
-
-  // Eight tokens from `low` and eight from `high`.
-  void Transpose(Token low, Token high, std::byte* k, std::byte* v) const {
-    const auto words = [](std::byte* data) { return reinterpret_cast<uint16_t*>(data); };
-    const auto transpose = ActiveKernels().transpose;
-    const int64_t stride = cache_.block_size;
-    const int64_t chunks = cache_.head_size / 16;
-    transpose(
-        {words(low.key), words(high.key), 8, 8 * stride, words(k), 16, 128, cache_.head_size / 8});
-    for (const int64_t half : {0, 1}) {
-      const uint16_t* source = words(half == 0 ? low.value : high.value);
-      uint16_t* target = words(v) + half * 128;
-      transpose({source, source + 8 * stride, stride, 16 * stride, target, 16, 256, chunks});
-      if (cache_.head_size % 16 == 0) continue;
-      source += chunks * 16 * stride;
-      transpose({source, source, stride, 0, target + chunks * 256, 16, 0, 1});
-    }
-  }
-
-  template <typename Element>
-  void Gather(const KeyRange& range, int64_t index, int lanes, std::byte* k, std::byte* v) const {
-    constexpr int64_t kX = 16 / sizeof(Element);
-    const int64_t stride = cache_.block_size;
+  // Blocks of other sizes are copied into ordinary tiles, a token at a time.
+  Block Gather(const KeyRange& range, int64_t head, Block block) const {
+    thread_local Scratch scratch;
     const int64_t size = cache_.head_size;
-    for (int64_t lane = 0; lane < lanes; ++lane) {
-      const Token token = Find(range, index + lane);
-      const auto* key = reinterpret_cast<const Element*>(token.key);
-      const auto* value = reinterpret_cast<const Element*>(token.value);
-      for (int64_t d = 0; d < size; d += kX) {
-        Element* keys = reinterpret_cast<Element*>(k) + d * 16 + lane;
-        Element* values = reinterpret_cast<Element*>(v) + (d / 16 * 16 + lane) * 16 + d % 16;
-#pragma GCC unroll 8
-        for (int64_t i = 0; i < kX; ++i) {
-          keys[i * 16] = key[d * stride + i];
-          values[i] = value[(d + i) * stride];
-        }
+    const int64_t record_bytes = RecordBytes(cache_.type, Side::kKey, RoundUp(size, 16));
+    auto* record = scratch.Get<std::byte>(2 * record_bytes * kBlockTiles);
+    const auto copy = cache_.type == Dtype::kFloat32 ? CopyToken<uint32_t, false> : CopyToken<uint16_t, false>;
+    std::array<std::byte, kMaxDim * sizeof(float)> key;
+    std::array<std::byte, kMaxDim * sizeof(float)> value;
+    for (int64_t t = 0; t < block.count; ++t, record += 2 * record_bytes) {
+      Tile& tile = block.tiles[t];
+      for (int64_t lane = 0; lane < tile.end; ++lane) {
+        copy(cache_, Find(range, tile.index + lane, head), key.data(), value.data());
+        WriteLanes(ActiveKernels(), {key.data(), 0, cache_.type}, {record, cache_.type, Side::kKey, size, lane, lane + 1});
+        WriteLanes(ActiveKernels(), {value.data(), 0, cache_.type},
+                   {record + record_bytes, cache_.type, Side::kValue, size, lane, lane + 1});
       }
+      tile.k = record;
+      tile.v = record + record_bytes;
     }
+    block.vllm = nullptr;
+    return block;
   }
 
   const Decode& decode_;
   const Cache& cache_;
-  const int64_t record_bytes_;
 };
 
 int64_t CheckedLength(const Decode& decode, int64_t seq) {

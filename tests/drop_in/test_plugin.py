@@ -36,7 +36,8 @@ def test_importing_tvm_is_enough_and_prints_nothing(imports):
 def test_the_cache_needs_no_tvm_and_survives_a_fork():
     code = """
 import os, sys, numpy as np, kvffi
-cache = kvffi.PagedKVCache(num_layers=1, num_qo_heads=2, num_kv_heads=2, head_dim=64, max_tokens=4096)
+cache = kvffi.PagedKVCache(num_layers=1, num_qo_heads=2, num_kv_heads=2, head_dim=64,
+                           max_tokens=4096)
 cache.add_sequence(0)
 ones = np.ones((500, 2, 64), np.float16)
 def step():

@@ -64,7 +64,7 @@ def test_head_sizes(isa, rng, size):
     assert_close(batch.attend(), batch.expected())
 
 
-@pytest.mark.parametrize("heads", [(28, 4), (14, 2), (9, 3), (8, 1), (2, 2)])
+@pytest.mark.parametrize("heads", [(28, 4), (24, 6), (14, 2), (9, 3), (8, 1), (2, 2)])
 def test_head_groups(isa, rng, heads):
     batch = Batch(rng, [37, 3000], heads=heads)
     assert_close(batch.attend(), batch.expected())

@@ -2,34 +2,33 @@
 #pragma once
 
 #include "kernels/isa/integer_products.h"
+#include "kernels/isa/vllm_products.h"
 
 namespace kvffi::KVFFI_ISA {
 
 inline constexpr int kMaxRows = Greater(kFloatRows, kIntRows);
 
-template <Side kSide, Dtype kType, int R, bool kPrefetch>
-KVFFI_INLINE void Product(const Pass& pass) {
-  if constexpr (IsQuantized(kType)) {
-    kSide == Side::kKey ? IntScores<kType, R, kPrefetch>(pass)
-                        : IntValues<kType, R, kPrefetch>(pass);
-  } else {
-    kSide == Side::kKey ? FloatScores<kType, R, kPrefetch>(pass)
-                        : FloatValues<kType, R, kPrefetch>(pass);
-  }
-}
-
-template <Side kSide, Dtype kType, int R = IsQuantized(kType) ? kIntRows : kFloatRows>
-KVFFI_INLINE void ProductOf(int count, const Pass& pass) {
+// Calls `call` with `count`, which is at most R, as a template argument.
+template <int R, typename Call>
+KVFFI_INLINE void ForRows(int count, Call call) {
   if constexpr (R > 1) {
-    if (count < R) return ProductOf<kSide, kType, R - 1>(count, pass);
+    if (count < R) return ForRows<R - 1>(count, call);
   }
-  Product<kSide, kType, R, true>(pass);
+  call.template operator()<R>();
 }
 
 template <Side kSide>
 void Multiply(int count, const Pass& pass) {
-  const Dtype type = kSide == Side::kKey ? pass.block.format.k : pass.block.format.v;
-  ForType(type, [&]<Dtype kType>() { ProductOf<kSide, kType>(count, pass); });
+  constexpr bool kKeys = kSide == Side::kKey;
+  ForType(kKeys ? pass.block.format.k : pass.block.format.v, [&]<Dtype kType>() {
+    if constexpr (IsQuantized(kType)) {
+      ForRows<kIntRows>(count, [&]<int R>() { kKeys ? IntScores<kType, R>(pass) : IntValues<kType, R>(pass); });
+    } else if (pass.block.vllm != nullptr) {
+      ForRows<kVllmRows>(count, [&]<int R>() { kKeys ? VllmScores<kType, R>(pass) : VllmValues<kType, R>(pass); });
+    } else {
+      ForRows<kFloatRows>(count, [&]<int R>() { kKeys ? FloatScores<kType, R>(pass) : FloatValues<kType, R>(pass); });
+    }
+  });
 }
 
 inline void MaskTree(const TreeMask& tree, Visible visible, const Tile& tile, float* scores) {
@@ -99,7 +98,7 @@ KVFFI_INLINE void ForEachPass(const QueryRows& rows, const Block& block, Use use
   alignas(kCacheLine) float scores[kMaxRows * kBlockTokens];
   float keep[kMaxRows];
   // Groups of even size: 8 rows run as 4 and 4, since 6 and 2 would leave units idle.
-  int64_t groups = CeilDiv(rows.count, integers ? kIntRows : kFloatRows);
+  int64_t groups = CeilDiv(rows.count, integers ? kIntRows : block.vllm != nullptr ? kVllmRows : kFloatRows);
   for (int64_t first = 0; groups > 0; --groups) {
     const auto count = static_cast<int>(CeilDiv(rows.count - first, groups));
     Pass pass{rows, block, first, block.count, scores, keep};

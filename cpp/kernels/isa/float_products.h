@@ -54,13 +54,13 @@ class FloatSums {
   }
 
   // `count` is a multiple of 4.
-  template <bool kPrefetch>
   KVFFI_INLINE void AddRows(const std::byte* matrix, int64_t count, const float* x,
                             int64_t x_stride, const std::byte* next) {
-    _Pragma("GCC unroll 1") for (int64_t i = 0; i < count; i += 4) {
+    KVFFI_NO_UNROLL
+for (int64_t i = 0; i < count; i += 4) {
       KVFFI_UNROLL
       for (int j = 0; j < 4; ++j) {
-        if (kPrefetch && j * kRowBytes % kCacheLine == 0) Prefetch(next + (i + j) * kRowBytes);
+        if (j * kRowBytes % kCacheLine == 0) Prefetch(next + (i + j) * kRowBytes);
         AddRow(j % kChains, matrix + (i + j) * kRowBytes, x + i + j, x_stride);
       }
     }
@@ -79,19 +79,19 @@ class FloatSums {
   Vec sum_[kChains][R] = {};
 };
 
-template <Dtype kType, int R, bool kPrefetch>
+template <Dtype kType, int R>
 [[gnu::noinline]] void FloatScores(const Pass& pass) {
   const int64_t dim = pass.rows.k_dim;
   const float* q = pass.rows.q + pass.first * dim;
   for (int64_t t = 0; t < pass.tiles; ++t) {
     FloatSums<kType, R> sums;
-    sums.template AddRows<kPrefetch>(pass.block.tiles[t].k, dim, q, dim, pass.block.next_k[t]);
+    sums.AddRows(pass.block.tiles[t].k, dim, q, dim, pass.block.next_k[t]);
     KVFFI_UNROLL
     for (int r = 0; r < R; ++r) Store(pass.scores + r * kBlockTokens + t * 16, sums.Total(r));
   }
 }
 
-template <Dtype kType, int R, bool kPrefetch>
+template <Dtype kType, int R>
 [[gnu::noinline]] void FloatValues(const Pass& pass) {
   using Sums = FloatSums<kType, R>;
   const int64_t dim = pass.rows.v_dim;
@@ -103,9 +103,9 @@ template <Dtype kType, int R, bool kPrefetch>
       const Tile& tile = pass.block.tiles[t];
       const std::byte* matrix = tile.v + channel * Sums::kRowBytes;
       const float* weights = pass.scores + t * 16;
-      const std::byte* next = kPrefetch ? prefetcher.Next() : nullptr;
+      const std::byte* next = prefetcher.Next();
       if (tile.end - tile.begin == 16) [[likely]] {
-        sums.template AddRows<kPrefetch>(matrix, 16, weights, kBlockTokens, next);
+        sums.AddRows(matrix, 16, weights, kBlockTokens, next);
         continue;
       }
       // A weight of zero would not silence NaN in the other lanes.

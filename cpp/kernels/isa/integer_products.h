@@ -23,11 +23,12 @@ struct IntSums {
   static constexpr int64_t kLineRows = 2 * int64_t{kFields};
   static constexpr int64_t kRowBytes = kCacheLine / kLineRows;
 
-  template <bool kPrefetch>
-  KVFFI_INLINE void AddRows(const std::byte* codes, int64_t count, const int16_t* x,
-                            int64_t x_stride, const std::byte* next) {
-    _Pragma("GCC unroll 1") for (int64_t i = 0; i < count; i += kLineRows) {
-      if (kPrefetch) Prefetch(next + i * kRowBytes);
+  // Adds 16 rows.
+  KVFFI_INLINE void AddRows(const std::byte* codes, const int16_t* x, int64_t x_stride,
+                            const std::byte* next) {
+    KVFFI_UNROLL
+    for (int64_t i = 0; i < 16; i += kLineRows) {
+      Prefetch(next + i * kRowBytes);
       KVFFI_UNROLL
       for (int field = 0; field < kFields; ++field) {
         AddPair(codes + i * kRowBytes, field, x + i + 2 * int64_t{field}, x_stride);
@@ -55,12 +56,6 @@ struct IntSums {
   IntVec sum[R] = {};
 };
 
-KVFFI_INLINE void PrefetchScales(const std::byte* record, Dtype type, Side side, int64_t dim) {
-  const int64_t end = RecordBytes(type, side, dim);
-  for (int64_t at = CodeBytes(type, dim); at < end; at += kCacheLine) Prefetch(record + at);
-  Prefetch(record + end - 1);
-}
-
 inline void RoundQueries(const QueryRows& rows) {
   const int64_t dim = rows.k_dim;
   // A score adds up `dim` products with codes below 256, and must fit in 32 bits.
@@ -77,40 +72,61 @@ inline void RoundQueries(const QueryRows& rows) {
   }
 }
 
-template <Dtype kType, int R, bool kPrefetch>
-[[gnu::noinline]] void IntScores(const Pass& pass) {
-  constexpr int64_t kWords = 2 * int64_t{kLanes};
-  const int64_t dim = pass.rows.k_dim;
-  const float* q = pass.rows.q + pass.first * dim;
-  const int16_t* q_int = pass.rows.q_int + pass.first * dim;
-  alignas(kCacheLine) int16_t scaled[R][kMaxDim + 32];  // padded against cache aliasing
-  for (int64_t t = 0; t < pass.tiles; ++t) {
-    const QuantRecord keys(pass.block.tiles[t].k, kType, Side::kKey, dim);
-    if (kPrefetch) PrefetchScales(pass.block.next_k[t], kType, Side::kKey, dim);
-    // A last step of 32 may run 16 past the end; both arrays go on at least that far.
-    for (int64_t d = 0; d < dim; d += kWords) {
+// What a tile's keys make of the queries: q * scale in 16 bits, and the dot product with the offsets.
+template <int R>
+struct ScaledQueries {
+  static constexpr int64_t kStride = kMaxDim + 32;  // padded against cache aliasing
+
+  KVFFI_INLINE void Prepare(const Pass& pass, const QuantRecord& keys) {
+    const int64_t dim = pass.rows.k_dim;
+    const float* q = pass.rows.q + pass.first * dim;
+    const int16_t* q_int = pass.rows.q_int + pass.first * dim;
+    // A last step of 32 may run 16 past the end; all three arrays go on at least that far.
+    for (int64_t d = 0; d < dim; d += 2 * int64_t{kLanes}) {
       const I16 scales = LoadAs<I16>(keys.scales + d);
       KVFFI_UNROLL
       for (int r = 0; r < R; ++r) {
         StoreAs(scaled[r] + d, MulQ15(LoadAs<I16>(q_int + r * dim + d), scales));
       }
     }
-    Vec offset_sums[R] = {};
+    Vec sums[R] = {};
     for (int64_t d = 0; d < dim; d += 16) {
       const Vec offsets = Load(keys.offsets + d);
       KVFFI_UNROLL
-      for (int r = 0; r < R; ++r) offset_sums[r] = offset_sums[r] + offsets * Load(q + r * dim + d);
+      for (int r = 0; r < R; ++r) sums[r] = sums[r] + offsets * Load(q + r * dim + d);
     }
-    float base[R];
     KVFFI_UNROLL
-    for (int r = 0; r < R; ++r) base[r] = SumOf(offset_sums[r]) * keys.units->offset;
-    IntSums<kType, R> sums;
-    sums.template AddRows<kPrefetch>(keys.codes, dim, scaled[0], kMaxDim + 32,
-                                     pass.block.next_k[t]);
+    for (int r = 0; r < R; ++r) base[r] = SumOf(sums[r]) * keys.units->offset;
+  }
+
+  alignas(kCacheLine) int16_t scaled[R][kStride];
+  float base[R];
+};
+
+template <Dtype kType, int R>
+[[gnu::noinline]] void IntScores(const Pass& pass) {
+  using Sums = IntSums<kType, R>;
+  const int64_t dim = pass.rows.k_dim;
+  const int64_t record_bytes = RecordBytes(kType, Side::kKey, dim);
+  ScaledQueries<R> queries;
+  for (int64_t t = 0; t < pass.tiles; ++t) {
+    const QuantRecord keys(pass.block.tiles[t].k, kType, Side::kKey, dim);
+    const std::byte* next = pass.block.next_k[t];
+    queries.Prepare(pass, keys);
+    Sums sums;
+    KVFFI_NO_UNROLL
+for (int64_t d = 0; d < dim; d += 16) {
+      // Spread out, since a burst of prefetches stalls as loads would.
+      Prefetch(next + CodeBytes(kType, dim) + 4 * d);
+      sums.AddRows(keys.codes + d * Sums::kRowBytes, queries.scaled[0] + d, queries.kStride,
+                   next + d * Sums::kRowBytes);
+    }
+    Prefetch(next + record_bytes - 1);
+    const float tile_unit = keys.units->scale * 0x1p15F;
     KVFFI_UNROLL
     for (int r = 0; r < R; ++r) {
-      const float unit = pass.rows.q_unit[pass.first + r] * keys.units->scale * 0x1p15F;
-      Store(pass.scores + r * kBlockTokens + t * 16, ToFloat(sums.sum[r]) * unit + Splat(base[r]));
+      const float unit = pass.rows.q_unit[pass.first + r] * tile_unit;
+      Store(pass.scores + r * kBlockTokens + t * 16, ToFloat(sums.sum[r]) * unit + Splat(queries.base[r]));
     }
   }
 }
@@ -119,38 +135,50 @@ template <Dtype kType, int R, bool kPrefetch>
 // weight * offset. The unit follows the block's largest product, so faint blocks lose nothing.
 template <int R>
 struct RoundedWeights {
-  KVFFI_INLINE RoundedWeights(const Pass& pass, Dtype type, int64_t half) {
-    Vec scales[kBlockTiles];
-    Vec offsets[kBlockTiles];
-    for (int64_t t = 0; t < pass.tiles; ++t) {
-      const QuantRecord values(pass.block.tiles[t].v, type, Side::kValue, pass.rows.v_dim);
-      scales[t] = Load(values.scales + half * 16) * values.units->scale;
-      offsets[t] = Load(values.offsets + half * 16) * values.units->offset;
-    }
-    for (int r = 0; r < R; ++r) {
-      const float* weights = pass.scores + r * kBlockTokens;
-      Vec products[kBlockTiles];
-      Vec largest = Splat(1e-30F);
-      Vec offset_sum = {};
-      for (int64_t t = 0; t < pass.tiles; ++t) {
-        products[t] = Load(weights + t * 16) * scales[t];
-        largest = Max(largest, products[t]);
-        offset_sum = offset_sum + Load(weights + t * 16) * offsets[t];
+  [[gnu::noinline]] RoundedWeights(const Pass& pass, Dtype type, int64_t half) {
+    const int64_t dim = pass.rows.v_dim;
+    Vec products[kBlockTiles][R];
+    F32 largest[R] = {};
+    F32 offset_sums[R] = {};
+    KVFFI_NO_UNROLL
+for (int64_t t = 0; t < pass.tiles; ++t) {
+      const QuantRecord values(pass.block.tiles[t].v, type, Side::kValue, dim);
+      const std::byte* next = pass.block.next_v[t];
+      Prefetch(next + CodeBytes(type, dim) + half * kCacheLine);
+      Prefetch(next + RecordBytes(type, Side::kValue, dim) - 1);
+      const Vec scales = Load(values.scales + half * 16) * values.units->scale;
+      const Vec offsets = Load(values.offsets + half * 16) * values.units->offset;
+      KVFFI_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const Vec weights = Load(pass.scores + r * kBlockTokens + t * 16);
+        products[t][r] = weights * scales;
+        KVFFI_UNROLL
+        for (int64_t i = 0; i < kParts; ++i) {
+          largest[r] = Max(largest[r], products[t][r].part[i]);
+          offset_sums[r] += weights.part[i] * offsets.part[i];
+        }
       }
-      base[r] = SumOf(offset_sum);
-      unit[r] = MaxOf(largest) * (1 / kInt16Max);
-      const float factor = 1 / unit[r];
-      for (int64_t t = 0; t < pass.tiles; ++t)
-        StoreRounded(rounded[r] + t * 16, products[t], factor);
+    }
+    float factors[R];
+    KVFFI_UNROLL
+    for (int r = 0; r < R; ++r) {
+      base[r] = SumOf(offset_sums[r]);
+      unit[r] = Greater(MaxOf(largest[r]), 1e-30F) * (1 / kInt16Max);
+      factors[r] = 1 / unit[r];
+    }
+    KVFFI_NO_UNROLL
+for (int64_t t = 0; t < pass.tiles; ++t) {
+      KVFFI_UNROLL
+      for (int r = 0; r < R; ++r) StoreRounded(rounded[t][r], products[t][r], factors[r]);
     }
   }
 
-  alignas(kCacheLine) int16_t rounded[R][kBlockTokens];
+  alignas(kCacheLine) int16_t rounded[kBlockTiles][R][16];
   float unit[R];
   float base[R];
 };
 
-template <Dtype kType, int R, bool kPrefetch>
+template <Dtype kType, int R>
 [[gnu::noinline]] void IntValues(const Pass& pass) {
   static_assert(kBlockTokens * 255 * 32767 <= INT32_MAX);
   using Sums = IntSums<kType, R>;
@@ -161,13 +189,9 @@ template <Dtype kType, int R, bool kPrefetch>
     const RoundedWeights<R> weights(pass, kType, half);
     for (const int64_t end = half == 0 ? SecondHalf(dim) : dim; channel < end; channel += 16) {
       Sums sums;
-      for (int64_t t = 0; t < pass.tiles; ++t) {
-        if (kPrefetch && channel == 0) {
-          PrefetchScales(pass.block.next_v[t], kType, Side::kValue, dim);
-        }
-        sums.template AddRows<kPrefetch>(pass.block.tiles[t].v + channel * Sums::kRowBytes, 16,
-                                         weights.rounded[0] + t * 16, kBlockTokens,
-                                         kPrefetch ? prefetcher.Next() : nullptr);
+      KVFFI_NO_UNROLL
+for (int64_t t = 0; t < pass.tiles; ++t) {
+        sums.AddRows(pass.block.tiles[t].v + channel * Sums::kRowBytes, weights.rounded[t][0], 16, prefetcher.Next());
       }
       KVFFI_UNROLL
       for (int r = 0; r < R; ++r) {

@@ -147,6 +147,45 @@ KVFFI_INLINE void Pin([[maybe_unused]] I32& x) {
 
 KVFFI_INLINE F32 Broadcast(float x) { return x - F32{}; }
 
+// Adding this leaves the nearest integer in the low bits of a float.
+inline constexpr float kRounder = 0x1.8p23F;
+
+// The nearest 16-bit integers of two vectors, one after the other.
+KVFFI_INLINE I16 RoundBoth(F32 a, F32 b) {
+#if defined(KVFFI_ISA_AVX2)
+  const __m256i packed = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+  return I16(_mm256_permute4x64_epi64(packed, 0xD8));
+#else
+  const HalfU16 halves[2] = {Narrow(U32(a + kRounder) & 0xFFFF), Narrow(U32(b + kRounder) & 0xFFFF)};
+  return LoadAs<I16>(halves);
+#endif
+}
+
+// The sums of neighbouring lanes: those of `a`, then those of `b`.
+KVFFI_INLINE F32 AddNeighbours(F32 a, F32 b) {
+#if defined(KVFFI_ISA_AVX512)
+  return __builtin_shufflevector(a, b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30) +
+         __builtin_shufflevector(a, b, 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
+#elif defined(KVFFI_ISA_AVX2)
+  const F32 sums = _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+  return F32(_mm256_permute4x64_pd(__m256d(sums), 0xD8));
+#else
+  return __builtin_shufflevector(a, b, 0, 2, 4, 6) + __builtin_shufflevector(a, b, 1, 3, 5, 7);
+#endif
+}
+
+// Fills a vector with the first kCount (4 or 8) floats at `x`, over and over.
+template <int kCount>
+KVFFI_INLINE F32 Repeat(const float* x) {
+  if constexpr (kCount >= kLanes) return LoadAs<F32>(x);
+#if defined(KVFFI_ISA_AVX512)
+  if constexpr (kCount == 8) return F32(_mm512_broadcast_f64x4(LoadAs<__m256d>(x)));
+  return F32(_mm512_broadcast_f32x4(LoadAs<__m128>(x)));
+#elif defined(KVFFI_ISA_AVX2)
+  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(x));
+#endif
+}
+
 // Folds the lanes with `combine`, in the order of a tree.
 template <typename Combine>
 KVFFI_INLINE float Fold(F32 x, Combine combine) {

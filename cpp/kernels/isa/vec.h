@@ -7,6 +7,7 @@
 
 // Accumulators stay in registers only if every loop over them is unrolled.
 #define KVFFI_UNROLL _Pragma("GCC unroll 16")
+#define KVFFI_NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace kvffi::KVFFI_ISA {
 
@@ -52,31 +53,34 @@ KVFFI_INLINE Vec Max(Vec a, Vec b) { return KVFFI_PARTS(Max(a.part[i], b.part[i]
 KVFFI_INLINE Vec Abs(Vec a) { return KVFFI_PARTS(F32(U32(a.part[i]) & 0x7FFFFFFF)); }
 KVFFI_INLINE Vec ToFloat(IntVec a) { return KVFFI_PARTS(__builtin_convertvector(a.part[i], F32)); }
 
-template <typename Combine>
-KVFFI_INLINE float Fold(Vec a, Combine combine) {
-  F32 x = a.part[0];
-  KVFFI_UNROLL
-  for (int64_t i = 1; i < kParts; ++i) x = combine(x, a.part[i]);
-  return Fold(x, combine);
+KVFFI_INLINE float SumOf(F32 x) {
+  return Fold(x, [](F32 a, F32 b) { return a + b; });
+}
+KVFFI_INLINE float MaxOf(F32 x) {
+  return Fold(x, [](F32 a, F32 b) { return Max(a, b); });
 }
 
 KVFFI_INLINE float SumOf(Vec a) {
-  return Fold(a, [](F32 x, F32 y) { return x + y; });
+  KVFFI_UNROLL
+  for (int64_t i = 1; i < kParts; ++i) a.part[0] += a.part[i];
+  return SumOf(a.part[0]);
 }
 KVFFI_INLINE float MaxOf(Vec a) {
-  return Fold(a, [](F32 x, F32 y) { return Max(x, y); });
+  KVFFI_UNROLL
+  for (int64_t i = 1; i < kParts; ++i) a.part[0] = Max(a.part[0], a.part[i]);
+  return MaxOf(a.part[0]);
+}
+
+template <Dtype kType>
+KVFFI_INLINE F32 LoadPart(const std::byte* source) {
+  if constexpr (kType == Dtype::kFloat32) return LoadAs<F32>(source);
+  if constexpr (kType == Dtype::kFloat16) return FromHalf(LoadAs<HalfU16>(source));
+  return F32(Widen(LoadAs<HalfU16>(source)) << 16);
 }
 
 template <Dtype kType>
 KVFFI_INLINE Vec Load(const std::byte* source) {
-  constexpr int64_t kStep = kLanes * ElementBytes(kType);
-  if constexpr (kType == Dtype::kFloat32) {
-    return KVFFI_PARTS(LoadAs<F32>(source + i * kStep));
-  } else if constexpr (kType == Dtype::kFloat16) {
-    return KVFFI_PARTS(FromHalf(LoadAs<HalfU16>(source + i * kStep)));
-  } else {
-    return KVFFI_PARTS(F32(Widen(LoadAs<HalfU16>(source + i * kStep)) << 16));
-  }
+  return KVFFI_PARTS(LoadPart<kType>(source + i * kLanes * ElementBytes(kType)));
 }
 
 KVFFI_INLINE HalfU16 ToBFloat(F32 value) {
@@ -107,24 +111,27 @@ KVFFI_INLINE Vec Load(const int16_t* source) {
   return KVFFI_PARTS(__builtin_convertvector(Widen(LoadAs<HalfI16>(source + i * kLanes)), F32));
 }
 
-// Adding this leaves the nearest integer in the low bits of a float.
-inline constexpr float kRounder = 0x1.8p23F;
 
 // Stores the nearest integers of a * factor.
 KVFFI_INLINE void StoreRounded(int16_t* target, Vec a, float factor) {
-  KVFFI_UNROLL
-  for (int64_t i = 0; i < kParts; ++i) {
-    StoreAs(target + i * kLanes, Narrow(U32(a.part[i] * factor + kRounder) & 0xFFFF));
+  if constexpr (kParts == 1) {
+    StoreAs(target, Narrow(U32(a.part[0] * factor + kRounder) & 0xFFFF));
+    return;
   }
+  KVFFI_UNROLL
+  for (int64_t i = 0; i + 1 < kParts; i += 2) {
+    StoreAs(target + i * kLanes, RoundBoth(a.part[i] * factor, a.part[i + 1] * factor));
+  }
+}
+
+KVFFI_INLINE I32 LaneIndices(int64_t part) {
+  static constexpr int32_t kIndices[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return LoadAs<I32>(kIndices + part * kLanes);
 }
 
 // Lanes [begin, end) from `inside`, and the others from `outside`.
 KVFFI_INLINE Vec SelectLanes(int begin, int end, Vec inside, Vec outside) {
-  static constexpr int32_t kIndex[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return ByPart([&](int64_t i) __attribute__((always_inline)) {
-    const I32 lane = LoadAs<I32>(kIndex + i * kLanes);
-    return ((lane >= begin) & (lane < end)) ? inside.part[i] : outside.part[i];
-  });
+  return KVFFI_PARTS(((LaneIndices(i) >= begin) & (LaneIndices(i) < end)) ? inside.part[i] : outside.part[i]);
 }
 
 // 2^x for x <= 0 or a little above, within 2e-7 of it. Exactly 0 from -127 down; NaN stays NaN.
