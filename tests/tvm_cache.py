@@ -1,4 +1,4 @@
-"""TVM's own cache and kvffi's, made from the same compiled arguments and driven by the same calls."""
+"""TVM's own cache and kvffi's, made from the same arguments and driven by the same calls."""
 
 import functools
 import inspect

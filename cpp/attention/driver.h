@@ -32,6 +32,7 @@ struct AttentionJob {
   TokenRope rope = {};
   HeadRows out = {};
   float* lse = nullptr;  // optional [token, query head]: the base-2 log of the softmax's sum
+  bool heads_apart = false;  // each head reads other tokens, so a KeyRange has one head
 
   float& LogSum(int64_t token, int64_t head) const { return lse[token * num_heads * group + head]; }
   // Rotated, scaled for base 2, and padded with zeros to a multiple of 16.

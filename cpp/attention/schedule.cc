@@ -41,7 +41,7 @@ void Schedule::Make(const AttentionJob& job, int64_t threads) {
   // head at a time. So a piece takes as many heads as its rows allow.
   whole_.clear();
   for (const QuerySpan& span : job.spans) {
-    const int64_t step = std::max<int64_t>(1, kPieceRows / (span.num_tokens * job.group));
+    const int64_t step = job.heads_apart ? 1 : std::max<int64_t>(1, kPieceRows / (span.num_tokens * job.group));
     for (int64_t head = 0; head < job.num_heads; head += step) {
       CutTokens(job, span, head, std::min(step, job.num_heads - head), whole_);
     }

@@ -30,6 +30,13 @@ int64_t PagesFor(int64_t max_tokens, int64_t page_size) {
                  CheckRange("page_size", page_size, 1, kMaxPageSize));
 }
 
+int64_t CacheConfig::BytesPerToken() const {
+  int64_t anchors = 0;
+  for (int64_t layer = 0; layer < num_layers; ++layer) anchors += IsSparseLayer(layer) ? num_kv_heads : 0;
+  return num_layers * num_kv_heads * PairSize(storage) / kTileTokens +
+         CeilDiv(anchors * AnchorWidth() * ElementBytes(dtype), page_size);
+}
+
 void CacheConfig::Check() const {
   CheckRange("num_layers", num_layers, 1, 4096);
   CheckRange("num_qo_heads", num_qo_heads, 1, 4096);

@@ -1,6 +1,7 @@
 // What is fixed when a cache is made.
 #pragma once
 
+#include <cstdlib>
 #include <optional>
 #include <vector>
 
@@ -22,6 +23,10 @@ struct RetrievalConfig {
   Selection selection = Selection::kKvHead;
   int64_t token_step = 1;
   int64_t layer_step = 1;
+  bool measure = false;
+
+  // A mean spreads one key's logit over its page, so the votes of such anchors are sharpened.
+  float sharpness() const { return getenv("SH") ? atof(getenv("SH")) : anchor == Anchor::kMean ? 2 : 1; }
 };
 
 struct CacheConfig {
@@ -52,8 +57,13 @@ struct CacheConfig {
   int64_t PairSize(TileFormat format) const {
     return RecordSize(Side::kKey, format.k) + RecordSize(Side::kValue, format.v);
   }
-  int64_t BytesPerToken() const {
-    return num_layers * num_kv_heads * PairSize(storage) / kTileTokens;
+  int64_t BytesPerToken() const;  // anchors included
+
+  bool IsSparseLayer(int64_t layer) const {
+    return retrieval && first_layer + layer >= retrieval->dense_layers && window(layer) == 0;
+  }
+  int64_t AnchorWidth() const {
+    return RoundUp(head_dim, 16) * (retrieval && retrieval->anchor == Anchor::kQuest ? 2 : 1);
   }
 
   // Raises ValueError for a setting that is out of range or contradicts another.

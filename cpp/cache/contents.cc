@@ -1,5 +1,6 @@
 // PagedKVCache: keys and values in and out, with no attention.
 #include "cache/paged_kv_cache.h"
+#include "cache/retriever.h"
 #include "kernels/dispatch.h"
 
 namespace kvffi {
@@ -96,6 +97,36 @@ void PagedKVCacheObj::SetImportance(SeqId id, const std::optional<TensorArg>& im
     }
   }
   seq.importance = std::move(values);
+}
+
+ffi::Tensor PagedKVCacheObj::ChosenPages(SeqId id, int64_t layer) {
+  Lock lock(mutex_);
+  const Sequence& seq = Await(lock, id);
+  const PageChoice* choice = seq.LastChoice(CheckRange("layer", layer, 0, config_.num_layers - 1));
+  const int64_t heads = config_.num_qo_heads;
+  const int64_t units = choice != nullptr ? retriever_->NumUnits() : 1;
+  const int64_t count = choice != nullptr ? std::ssize(choice->read) / units : std::ssize(seq.pages);
+  ffi::Tensor result = EmptyTensor({heads, count}, kInt32);
+  auto* places = static_cast<int32_t*>(result.data_ptr());
+  for (int64_t head = 0; head < heads; ++head) {
+    for (int32_t i = 0; i < count; ++i) *places++ = choice != nullptr ? choice->read[head * units / heads * count + i] : i;
+  }
+  return result;
+}
+
+ffi::Tensor PagedKVCacheObj::AttentionShare(SeqId id) {
+  if (!config_.retrieval || !config_.retrieval->measure) {
+    Fail(Error::kValue, "the share of attention is known only with Retrieval(measure=True)");
+  }
+  Lock lock(mutex_);
+  const Sequence& seq = Await(lock, id);
+  ffi::Tensor result = EmptyTensor({config_.num_layers, config_.num_qo_heads}, kFloat32);
+  auto* shares = static_cast<float*>(result.data_ptr());
+  for (int64_t layer = 0; layer < config_.num_layers; ++layer) {
+    const PageChoice* choice = seq.LastChoice(layer);
+    for (int64_t head = 0; head < config_.num_qo_heads; ++head) *shares++ = choice != nullptr ? choice->shares[head] : 1;
+  }
+  return result;
 }
 
 void PagedKVCacheObj::BeginFill(SeqId id, int64_t count) {

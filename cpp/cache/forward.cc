@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "cache/paged_kv_cache.h"
+#include "cache/retriever.h"
 
 namespace kvffi {
 namespace {
@@ -73,6 +74,7 @@ void PagedKVCacheObj::ZeroUnrunLayers(const Growth& growth) {
 bool PagedKVCacheObj::EndForward() {
   const Lock lock(mutex_);
   if (!step_.open) return false;
+  if (retriever_) retriever_->EndStep(/*keep=*/true);
   for (const Growth& growth : step_.growths) {
     ZeroUnrunLayers(growth);
     pages_.Confirm(growth);
@@ -88,6 +90,7 @@ void PagedKVCacheObj::AbortForward() {
 }
 
 void PagedKVCacheObj::UndoStep() {
+  if (retriever_) retriever_->EndStep(/*keep=*/false);
   for (auto it = step_.growths.rbegin(); it != step_.growths.rend(); ++it) pages_.Undo(*it);
   CloseStep();
 }

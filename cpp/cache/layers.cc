@@ -3,6 +3,7 @@
 
 #include "cache/key_sources.h"
 #include "cache/paged_kv_cache.h"
+#include "cache/retriever.h"
 #include "support/threads.h"
 
 namespace kvffi {
@@ -84,6 +85,7 @@ void PagedKVCacheObj::AttendStored(int64_t layer, AttentionJob job, Step::Keys k
   Rope& rope = RopeOf(layer);
   if (rope.mode() == RopeMode::kInline) job.rope = rope.ForStep(step_.serial, step_.positions);
   step_.Aim(config_.window(layer), keys);
+  if (retriever_ && keys == Step::Keys::kAll) return retriever_->Attend(layer, job, step_.growths);
   RunAttention(job, PagedKeys(pages_, layer, rope.ForKeys(step_.longest)));
 }
 

@@ -4,6 +4,7 @@
 
 #include <chrono>
 
+#include "cache/retriever.h"
 #include "kernels/dispatch.h"
 #include "support/threads.h"
 
@@ -24,7 +25,15 @@ PagedKVCacheObj::PagedKVCacheObj(CacheConfig config, Rope rope, Rope local_rope)
     : config_(Checked(std::move(config))),
       rope_(std::move(rope)),
       local_rope_(std::move(local_rope)),
-      pages_(config_) {}
+      pages_(config_) {
+  if (!config_.retrieval) return;
+  if (rope_.mode() == RopeMode::kInline) {
+    Fail(Error::kValue, "retrieval summarizes keys as they are stored, so it cannot work with ",
+         "inline RoPE, which a compiled model's sliding window brings too");
+  }
+  retriever_ = std::make_unique<Retriever>(pages_, *config_.retrieval);
+  pages_.OnWrite([this](PageId page) { retriever_->Forget(page); });
+}
 
 PagedKVCacheObj::~PagedKVCacheObj() = default;
 
@@ -134,6 +143,7 @@ void PagedKVCacheObj::EnableWindow(SeqId id, int64_t size, int64_t sinks) {
     Fail(Error::kValue, Name(id), " already has a window of ", seq.window.size, " with ",
          seq.window.sinks, " sinks");
   }
+  seq.choices.clear();
   seq.window.size = size;
   seq.window.sinks = sinks;
 }

@@ -28,6 +28,8 @@ struct SeqId {
   auto operator<=>(const SeqId&) const = default;
 };
 
+class Retriever;
+
 struct CacheStats {
   int64_t total_pages;
   int64_t free_pages;
@@ -120,6 +122,11 @@ class PagedKVCacheObj : public ffi::Object {
   ffi::Tensor Importance(SeqId id);
   void SetImportance(SeqId id, const std::optional<TensorArg>& importance);
 
+  // Of the sequence's last token: the int32 [query head, page] places of the pages that it read in a
+  // layer, and the float32 [layer, query head] share of the attention mass that those held.
+  ffi::Tensor ChosenPages(SeqId id, int64_t layer);
+  ffi::Tensor AttentionShare(SeqId id);
+
   // snapshots.cc. `open` is told the size, and returns where the bytes go.
   void Save(SeqId id, const SaveOptions& options, const std::function<Sink&(int64_t bytes)>& open);
   ffi::Tensor Encode(SeqId id, const SaveOptions& options);
@@ -181,6 +188,7 @@ class PagedKVCacheObj : public ffi::Object {
   std::condition_variable released_;
   Pages pages_;
   std::map<SeqId, Sequence> sequences_;
+  std::unique_ptr<Retriever> retriever_;  // null unless retrieval was asked for
   Step step_;
   std::vector<int64_t> sorted_ids_;  // scratch
   std::string model_id_;

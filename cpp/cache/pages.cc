@@ -173,6 +173,7 @@ void Pages::Truncate(Sequence& seq, int64_t length) {
   seq.importance.resize(ImportanceUpTo(config_, seq, length));
   for (PageChoice& choice : seq.choices) {
     if (choice.length > length) choice.length = 0;
+    if (choice.read_length > length) choice.read_length = 0;
   }
   ReleaseFrom(seq, PagesOf(seq, 0));
 }

@@ -21,9 +21,9 @@ struct Window {
 struct PageChoice {
   int64_t length = 0;          // of the sequence when they were picked; 0 if there is no choice
   int64_t read_length = 0;     // of the sequence when they were last read
-  int64_t num_picked = 0;      // for each unit that chooses
-  std::vector<int32_t> picks;  // [unit, num_picked]: places in the sequence's pages, best first
-  std::vector<int32_t> read;   // [unit, pages read], ascending
+  std::vector<int32_t> picks;  // [unit, pick], weakest first, counted from the first candidate
+  std::vector<int32_t> read;   // [unit, page]: places among the sequence's pages, ascending
+  std::vector<float> shares;   // [query head]: of the attention mass, if it was measured
 };
 
 struct Sequence {
@@ -41,6 +41,11 @@ struct Sequence {
 
   const void* user = nullptr;  // the thread whose step, save or load has it
 
+  // Null if the last token read every page.
+  const PageChoice* LastChoice(int64_t layer) const {
+    const bool chose = !choices.empty() && length > 0 && choices[layer].read_length == length;
+    return chose ? &choices[layer] : nullptr;
+  }
   int64_t committed() const { return length - tree.size(); }
   // Where a token lies among the slots of the sequence's pages.
   int64_t Offset(int64_t index) const { return index < window.sinks ? index : index + window.gap; }

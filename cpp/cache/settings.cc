@@ -40,6 +40,7 @@ RetrievalConfig ReadRetrieval(Options options) {
   read("dense_layers", config.dense_layers);
   read("anchor_tokens", config.anchor_tokens);
   read("accumulate", config.accumulate);
+  read("measure", config.measure);
   read("token_step", config.token_step);
   read("layer_step", config.layer_step);
   config.anchor =

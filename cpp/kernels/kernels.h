@@ -86,6 +86,19 @@ struct Transposition {
   int64_t count;
 };
 
+// Dot products of queries with the anchors of `count` pages, a multiple of 16.
+struct AnchorScores {
+  Dtype type;
+  int64_t num_heads;
+  int64_t group;
+  int64_t width;                    // a multiple of 16
+  const float* q;                   // [num_heads * group, width]
+  const std::byte* const* anchors;  // [num_heads, width] for each page, and for 16 more to prefetch
+  int64_t count;
+  float* scores;  // [num_heads * group, stride]
+  int64_t stride;
+};
+
 struct Kernels {
   const char* name;
 
@@ -97,6 +110,8 @@ struct Kernels {
   // see.
   void (*weigh)(const QueryRows& rows, const Block& block, float* weights);
 
+  void (*score_anchors)(const AnchorScores& job);
+
   // Rows of any length.
   void (*widen)(Dtype type, const std::byte* source, int64_t count, float* target);
   void (*narrow)(const float* source, int64_t count, Dtype type, std::byte* target);
@@ -104,6 +119,8 @@ struct Kernels {
 
   // Rows of a multiple of 16 entries.
   void (*scale)(float* x, float factor, int64_t count);
+  // x = 2^((x - its maximum) * sharpness); returns the sum.
+  float (*exponentiate)(float* x, float sharpness, int64_t count);
   // target = target * keep + source * weight
   void (*blend)(float* target, float keep, const float* source, float weight, int64_t count);
 

@@ -7,7 +7,7 @@ from .draft import DraftTokenWorkspaceManager
 from .errors import CacheFullError, SnapshotError
 from .function_table import FunctionTable
 from .request_cache import KvCacheManager, ManagerStats, PrefixKey, RequestKey
-from .settings import Rope
+from .settings import Retrieval, Rope
 from .stores import PrefixStats, PrefixStore, Store, StoreError, open_store
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "PrefixStats",
     "PrefixStore",
     "RequestKey",
+    "Retrieval",
     "Rope",
     "SnapshotError",
     "Store",

@@ -8,7 +8,7 @@ import os
 from types import TracebackType
 
 from . import _ffi
-from .settings import StorageType, storage_options
+from .settings import Retrieval, StorageType, storage_options
 
 
 def load() -> None:
@@ -16,20 +16,20 @@ def load() -> None:
     _ffi.get("kvffi.register_with_tvm")()
     wanted = os.environ.get("KVFFI_INSTALL", "").strip().lower()
     if wanted in ("1", "true", "yes", "on"):
-        _set_installed(None)
+        _set_installed(None, None)
     elif wanted not in ("", "0", "false", "no", "off"):
         raise ValueError(f"KVFFI_INSTALL must be 1 or 0, but is {wanted!r}")
 
 
-def install(*, kv_dtype: StorageType = None) -> contextlib.AbstractContextManager[None]:
+def install(*, kv_dtype: StorageType = None, retrieval: Retrieval | None = None) -> contextlib.AbstractContextManager[None]:
     """From now on, CPU models compiled with TVM's paged cache get a `kvffi.PagedKVCache`.
 
-    `kv_dtype` is as for `PagedKVCache`; its default is KVFFI_KV_DTYPE, else the model's own type.
+    The options are as for `PagedKVCache`. `kv_dtype` defaults to KVFFI_KV_DTYPE, if that is set.
     Used in a `with` statement, this lasts to the end of the block.
     """
     importlib.import_module("tvm")
     _ffi.get("kvffi.register_with_tvm")()  # in case TVM was told not to load plugins
-    return _Restore(_set_installed(kv_dtype))
+    return _Restore(_set_installed(kv_dtype, retrieval))
 
 
 def uninstall() -> None:
@@ -37,10 +37,10 @@ def uninstall() -> None:
     _ffi.get("kvffi.install")(None)
 
 
-def _set_installed(kv_dtype: StorageType) -> object:
+def _set_installed(kv_dtype: StorageType, retrieval: Retrieval | None) -> object:
     if kv_dtype is None:
         kv_dtype = os.environ.get("KVFFI_KV_DTYPE") or None
-    return _ffi.get("kvffi.install")(storage_options(kv_dtype))
+    return _ffi.get("kvffi.install")(storage_options(kv_dtype, retrieval))
 
 
 class _Restore(contextlib.AbstractContextManager[None]):

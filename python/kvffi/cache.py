@@ -12,7 +12,7 @@ import tvm_ffi
 
 from . import _ffi
 from ._arrays import Array, DtypeLike, Integers, dtype_name, integers, readable, writable
-from .settings import Rope, StorageType, rope_options, storage_options
+from .settings import Retrieval, Rope, StorageType, rope_options, storage_options
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str]
 
@@ -48,6 +48,7 @@ class PagedKVCache(tvm_ffi.Object):
         rope: The rotary embedding that `attention` applies, if any.
         layer_windows: For each layer, how many of the latest tokens a query sees, or None for all.
         latent_dim: For MLA: a token's value is the first `latent_dim` channels of its key.
+        retrieval: Makes decoding read only the pages that matter.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class PagedKVCache(tvm_ffi.Object):
         rope: Rope | None = None,
         layer_windows: Sequence[int | None] | None = None,
         latent_dim: int | None = None,
+        retrieval: Retrieval | None = None,
     ) -> None:
         options = {
             "num_layers": num_layers,
@@ -78,7 +80,7 @@ class PagedKVCache(tvm_ffi.Object):
             "rope": rope_options(rope),
             "layer_windows": None if layer_windows is None else [w or 0 for w in layer_windows],
             "latent_dim": latent_dim,
-            **storage_options(kv_dtype),
+            **storage_options(kv_dtype, retrieval),
         }
         self.__init_handle_by_constructor__(_ffi.get("kvffi.cache.create"), options)
 
@@ -244,6 +246,18 @@ class PagedKVCache(tvm_ffi.Object):
         """The int32 position of each of the step's tokens, for a model that does its own RoPE."""
         positions: tvm_ffi.Tensor = _ffi.get("kvffi.cache.query_positions")(self)
         return positions
+
+    # What retrieval did for a sequence's last token
+
+    def chosen_pages(self, seq_id: int, layer: int) -> tvm_ffi.Tensor:
+        """The pages that it read, as int32 `[query_head, page]`, counted from its first."""
+        pages: tvm_ffi.Tensor = _ffi.get("kvffi.cache.chosen_pages")(self, seq_id, layer)
+        return pages
+
+    def attention_share(self, seq_id: int) -> tvm_ffi.Tensor:
+        """The `[layer, query_head]` share of dense attention's mass that those pages held."""
+        shares: tvm_ffi.Tensor = _ffi.get("kvffi.cache.attention_share")(self, seq_id)
+        return shares
 
     # Attention in parts. These apply RoPE only if it is inline.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from ._arrays import DtypeLike, dtype_name
 
@@ -31,6 +31,37 @@ class Rope:
     """
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Retrieval:
+    """Sparse attention: a decoding token reads only the pages that score best against its query.
+
+    Nothing is discarded, so the next token can choose others. Sizes are in tokens.
+    """
+
+    budget: int = 2048
+    """How much a token reads, `first` and `latest` included."""
+    dense_layers: int = 2
+    """How many leading layers read everything."""
+    first: int = 16
+    """The pages of the first tokens are always read."""
+    latest: int = 128
+    """So are those of the latest."""
+    anchor: Literal["mean", "max", "quest", "stride", "important"] = "mean"
+    """How a page's keys are summarized."""
+    anchor_tokens: int = 4
+    """How many keys of a page the "stride" and "important" anchors average."""
+    accumulate: bool = True
+    """With "important": whether attention adds to the importance, or only the caller sets it."""
+    selection: Literal["layer", "kv_head", "query_head"] = "kv_head"
+    """What makes a choice of its own."""
+    token_step: int = 1
+    """For how many tokens a choice is kept."""
+    layer_step: int = 1
+    """How many layers share a choice."""
+    measure: bool = False
+    """Also attends densely, for `attention_share`. This takes longer than dense attention alone."""
+
+
 def rope_options(rope: Rope | None) -> dict[str, Any] | None:
     if rope is None:
         return None
@@ -40,10 +71,15 @@ def rope_options(rope: Rope | None) -> dict[str, Any] | None:
     return {**vars(rope), "frequencies": None if given is None else [float(x) for x in given]}
 
 
-def storage_options(kv_dtype: StorageType) -> dict[str, Any]:
+def storage_options(kv_dtype: StorageType, retrieval: Retrieval | None) -> dict[str, Any]:
     """The options that `install` can give to a model that knows nothing of them."""
     if isinstance(kv_dtype, tuple | list):
         if len(kv_dtype) != 2:
             raise ValueError(f"kv_dtype must be one type or a (K, V) pair, but is {kv_dtype!r}")
         kv_dtype = ",".join(map(dtype_name, kv_dtype))
-    return {"kv_dtype": None if kv_dtype is None else dtype_name(kv_dtype)}
+    if not isinstance(retrieval, Retrieval | None):
+        raise TypeError(f"retrieval must be a kvffi.Retrieval, but is {type(retrieval).__name__}")
+    return {
+        "kv_dtype": None if kv_dtype is None else dtype_name(kv_dtype),
+        "retrieval": None if retrieval is None else vars(retrieval),
+    }

@@ -46,6 +46,12 @@ def test_only_the_answer_goes_to_stdout(ask, tiny, options):
     assert ("accepted" in err) == ("--draft" in options)
 
 
+def test_a_budget_is_checked_and_changes_nothing_while_it_covers_the_context(ask):
+    assert ask("Hello", "--budget", 256)[:2] == ask("Hello")[:2]
+    status, _, err = ask("Hello", "--budget", 100)
+    assert (status, "always read" in err) == (1, True)
+
+
 def test_a_seed_repeats_a_sampled_answer(ask):
     options = ("Hello", "--temperature", 1, "--top-p", 0.9, "--seed")
     first, again, other = (ask(*options, seed)[1] for seed in (1, 1, 2))

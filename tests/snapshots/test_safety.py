@@ -174,7 +174,8 @@ def test_a_full_disk_leaves_the_old_file(rng, tmp_path, path):
 
 WRITER = """
 import sys, numpy as np, kvffi
-cache = kvffi.PagedKVCache(num_layers=2, num_qo_heads=4, num_kv_heads=2, head_dim=32, max_tokens=4096)
+cache = kvffi.PagedKVCache(num_layers=2, num_qo_heads=4, num_kv_heads=2, head_dim=32,
+                           max_tokens=4096)
 cache.add_sequence(0)
 cache.write(0, *np.full((2, 2, 4000, 2, 32), int(sys.argv[2]), np.float16))
 cache.save(0, sys.argv[1])

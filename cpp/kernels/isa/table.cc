@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, with KVFFI_ISA as its name and namespace.
+#include "kernels/isa/anchors.h"
 #include "kernels/isa/attend.h"
 #include "kernels/isa/convert.h"
 
@@ -12,10 +13,12 @@ extern const Kernels kKernels = {
     .round_queries = RoundQueries,
     .attend = Attend,
     .weigh = Weigh,
+    .score_anchors = ScoreAnchors,
     .widen = WidenRow,
     .narrow = NarrowRow,
     .rotate = Rotate,
     .scale = Scale,
+    .exponentiate = Exponentiate,
     .blend = Blend,
     .expand = Expand,
     .rotate_keys = RotateKeys,

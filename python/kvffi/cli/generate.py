@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import TYPE_CHECKING
 
+from ..settings import Retrieval
 from ..stores import PrefixStore, Store, open_store
 from . import _options, _text
 
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _options.add_threads(parser)
     add("--cache", type=str.lower, choices=("kvffi", "tvm"), default="kvffi", help="whose cache")
     add("--kv-dtype", type=_options.kv_dtype, metavar="TYPE", help="float16, q8, q4 or as q8,q4")
+    add("--budget", type=number(1), metavar="TOKENS", help="how much each new token reads")
 
     add = parser.add_argument_group("prefixes that outlive the process").add_argument
     add("--store", metavar="DIR_OR_URL", help="a folder, or valkey://HOST:PORT or redis://...")
@@ -70,6 +72,8 @@ def _check_options(arguments: argparse.Namespace) -> None:
         raise ValueError("--processes and --listen need --shards or --stages")
     if arguments.draft is None and (arguments.draft_length or arguments.draft_width):
         raise ValueError("--draft-length and --draft-width need --draft")
+    if arguments.draft is not None and arguments.budget is not None:
+        raise ValueError("steps that verify drafts read every page; choose --draft or --budget")
     if arguments.cache == "tvm" and (arguments.draft_width or 1) > 1:
         raise ValueError("TVM's own cache cannot run a tree on a CPU; leave out --draft-width")
 
@@ -158,7 +162,7 @@ def run(arguments: argparse.Namespace) -> None:
     sampler, report = Sampler(arguments.temperature, arguments.top_p, arguments.seed), Report()
     with _session(arguments) as session:
         model = Model(
-            arguments.model, cache=arguments.cache, kv_dtype=arguments.kv_dtype, session=session
+            arguments.model, cache=arguments.cache, kv_dtype=arguments.kv_dtype, retrieval=None if arguments.budget is None else Retrieval(budget=arguments.budget), session=session
         )
         speculator, prompt = _speculator(arguments, model), model.chat.prompt(message)
         tokens = generate(

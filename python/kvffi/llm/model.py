@@ -16,7 +16,7 @@ from tvm_ffi import Shape
 
 from .. import FunctionTable, install, uninstall
 from .._arrays import dtype_name
-from ..settings import StorageType
+from ..settings import Retrieval, StorageType
 from . import compiled
 from .builtin_cache import BuiltinCache
 from .chat import Chat
@@ -33,9 +33,9 @@ _SPARE_TOKENS = 128  # for drafts beyond the end of the context
 _CHOOSING = threading.Lock()  # the choice of cache is the whole process's
 
 
-def choose_cache(cache: str, kv_dtype: StorageType) -> AbstractContextManager[None]:
+def choose_cache(cache: str, kv_dtype: StorageType, retrieval: Retrieval | None) -> AbstractContextManager[None]:
     """Decide which cache a model's constructor makes; in a ``with``, to the end of the block."""
-    restore = install(kv_dtype=kv_dtype)
+    restore = install(kv_dtype=kv_dtype, retrieval=retrieval)
     if cache == "tvm":
         uninstall()
     return restore
@@ -48,6 +48,7 @@ class Model:
         name: A hub name or a folder.
         cache: ``"kvffi"``, or ``"tvm"`` for the cache that the model was compiled with.
         kv_dtype: How kvffi's cache stores keys and values.
+        retrieval: Makes kvffi's cache decode from only some of its pages.
         max_tokens: The cache's capacity; by default one full context.
         session: The workers to split the model among.
     """
@@ -58,6 +59,7 @@ class Model:
         *,
         cache: str = "kvffi",
         kv_dtype: StorageType = None,
+        retrieval: Retrieval | None = None,
         max_tokens: int | None = None,
         session: Session | None = None,
     ) -> None:
@@ -65,7 +67,9 @@ class Model:
             raise ValueError(f"cache must be 'kvffi' or 'tvm', not {cache!r}")
         if cache == "tvm" and kv_dtype is not None:
             raise ValueError("only kvffi's cache has storage types; TVM's own has none")
-        with _CHOOSING, choose_cache(cache, kv_dtype):
+        if cache == "tvm" and retrieval is not None:
+            raise ValueError("only kvffi's cache can keep to a budget; TVM's own reads everything")
+        with _CHOOSING, choose_cache(cache, kv_dtype, retrieval):
             pass  # refuses an unknown storage type before anything is downloaded
         self.checkpoint, self._session = Checkpoint(name), session
         self.config = self.checkpoint.config
@@ -86,7 +90,7 @@ class Model:
         self.table = FunctionTable(library, session=session, shards=shards, stages=stages)
         self.params = self.table.load_params(weights)
         capacity = self.config.context + _SPARE_TOKENS if max_tokens is None else max_tokens
-        self._state = self._create_state(cache, kv_dtype, capacity)
+        self._state = self._create_state(cache, kv_dtype, retrieval, capacity)
         self.cache: Any = self._wrap_state(cache)
         """A `kvffi.PagedKVCache`, or something with its methods for workers or TVM's cache."""
         self._sequences = itertools.count()
@@ -96,12 +100,12 @@ class Model:
         name = os.path.expanduser(self.checkpoint.name)
         return os.path.abspath(name) if os.path.exists(name) else name
 
-    def _create_state(self, cache: str, kv_dtype: StorageType, capacity: int) -> Any:
+    def _create_state(self, cache: str, kv_dtype: StorageType, retrieval: Retrieval | None, capacity: int) -> Any:
         sizes = (_MAX_SEQUENCES, capacity, PREFILL_CHUNK, PAGE_SIZE, 0)
-        with _CHOOSING, choose_cache(cache, kv_dtype):
+        with _CHOOSING, choose_cache(cache, kv_dtype, retrieval):
             if self._session is not None:
                 kv_dtype = kv_dtype or os.environ.get("KVFFI_KV_DTYPE")  # ours, not each worker's
-                choice = json.dumps([cache, kv_dtype or "float16"], default=dtype_name)
+                choice = json.dumps([cache, kv_dtype or "float16", retrieval and vars(retrieval)], default=dtype_name)
                 self._session.call("kvffi.disco.llama_cache", choice)
             return self.table["create_kv_cache"](*(Shape((size,)) for size in sizes))
 

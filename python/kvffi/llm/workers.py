@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 
 from ..disco import worker
+from ..settings import Retrieval
 from . import compiled
 from .checkpoint import Checkpoint
 from .model import choose_cache
@@ -31,5 +32,5 @@ def llama_cache(choice: str) -> None:
     """Choose the next cache, in a process that does nothing but work for the session."""
     if worker.links:  # the controller's process, where the model has chosen already
         return
-    cache, kv_dtype = json.loads(choice)
-    choose_cache(cache, tuple(kv_dtype) if isinstance(kv_dtype, list) else kv_dtype)
+    cache, kv_dtype, retrieval = json.loads(choice)
+    choose_cache(cache, kv_dtype, retrieval and Retrieval(**retrieval))

@@ -1,0 +1,258 @@
+#include "cache/retriever.h"
+
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "kernels/dispatch.h"
+#include "support/threads.h"
+
+namespace kvffi {
+namespace {
+
+// A prefill's last queries stand for those to come, and weighing with all would cost half as much
+// again as the attention itself.
+constexpr int64_t kWeighedQueries = 128;
+
+// The listed pages of each unit, as if they were one short sequence.
+class ChosenKeys final : public PagedKeys {
+ public:
+  ChosenKeys(const Pages& pages, int64_t layer, const PageChoice& choice, int64_t num_units, int64_t num_heads)
+      : PagedKeys(pages, layer, {}),
+        choice_(choice),
+        count_(std::ssize(choice.read) / num_units),
+        heads_per_unit_(num_heads / num_units),
+        heads_per_kv_head_(num_heads / pages.config().num_kv_heads) {}
+
+  void Scan(const KeyRange& range, BlockSink& sink) const override {
+    const int64_t size = pages_.config().page_size;
+    const int32_t* places = choice_.read.data() + range.head / heads_per_unit_ * count_;
+    TileStream stream(options_, range, sink);
+    for (int64_t i = range.begin / size; i * size < range.end; ++i) {
+      const int64_t shift = (places[i] - i) * size;
+      Push(*static_cast<const Sequence*>(range.span.keys), range.head / heads_per_kv_head_,
+           std::max(range.begin, i * size) + shift, std::min(range.end, (i + 1) * size) + shift, stream);
+    }
+    stream.Finish();
+  }
+
+ private:
+  const PageChoice& choice_;
+  const int64_t count_;
+  const int64_t heads_per_unit_;
+  const int64_t heads_per_kv_head_;
+};
+
+// Writes the indices of the `wanted` largest votes, smallest first if `ranked`. Ties go to the later.
+void PickLargest(std::span<const float> votes, int64_t wanted, bool ranked, int32_t* picks) {
+  // Votes are not negative, so their bits are in order. NaN is too, which comparing floats is not.
+  const auto bits = [&](int64_t i) { return std::bit_cast<uint32_t>(votes[i]); };
+  const auto count = std::ssize(votes);
+  // The maxima of twice as many groups as wanted give a bar that few more than `wanted` pass.
+  thread_local std::vector<uint32_t> maxima;
+  maxima.assign(std::min(count, 2 * wanted), 0);
+  for (int64_t start = 0; start < count; start += std::ssize(maxima)) {
+    const int64_t size = std::min(std::ssize(maxima), count - start);
+    for (int64_t i = 0; i < size; ++i) maxima[i] = std::max(maxima[i], bits(start + i));
+  }
+  std::ranges::nth_element(maxima, maxima.end() - wanted);
+  const uint32_t bar = *(maxima.end() - wanted);
+  thread_local std::vector<uint64_t> passed;
+  passed.resize(count + 1);
+  uint64_t* end = passed.data();
+  for (int64_t i = 0; i < count; ++i) {
+    *end = uint64_t{bits(i)} << 32 | i;
+    end += bits(i) >= bar ? 1 : 0;
+  }
+  std::nth_element(passed.data(), end - wanted, end);
+  if (ranked) std::sort(end - wanted, end);
+  std::transform(end - wanted, end, picks, [](uint64_t entry) { return static_cast<int32_t>(entry); });
+}
+
+}  // namespace
+
+Retriever::Retriever(const Pages& pages, const RetrievalConfig& settings)
+    : pages_(pages),
+      config_(pages.config()),
+      settings_(settings),
+      first_pages_(CeilDiv(settings.first, config_.page_size)),
+      latest_pages_(CeilDiv(settings.latest, config_.page_size)),
+      num_picks_(settings.budget / config_.page_size - first_pages_ - latest_pages_),
+      anchors_(pages, settings) {}
+
+int64_t Retriever::NumUnits() const {
+  if (settings_.selection == Selection::kLayer) return 1;
+  return settings_.selection == Selection::kKvHead ? config_.num_kv_heads : config_.num_qo_heads;
+}
+
+bool Retriever::IsSparse(int64_t layer, const QuerySpan& span, const Sequence& seq) const {
+  return config_.IsSparseLayer(layer) && span.num_tokens == 1 && span.tree == nullptr &&
+         seq.window.size == 0 && seq.length > settings_.budget;
+}
+
+const PageChoice* Retriever::Reusable(int64_t layer, const Sequence& seq) const {
+  const PageChoice& own = seq.choices[layer];
+  if (own.length > 0 && seq.length - own.length < settings_.token_step &&
+      std::ssize(seq.pages) - CeilDiv(own.length, config_.page_size) <= num_picks_) {
+    return &own;
+  }
+  const int64_t leader = layer - (config_.first_layer + layer - settings_.dense_layers) % settings_.layer_step;
+  if (leader == layer || leader < 0) return nullptr;
+  return seq.LastChoice(leader);
+}
+
+// Each query head votes with a softmax over the pages, so that no head outvotes the others by the
+// size of its logits.
+void Retriever::Pick(int64_t layer, const AttentionJob& job, const Sequence& seq, PageChoice& choice) const {
+  const int64_t units = NumUnits();
+  choice.length = 0;
+  choice.picks.resize(units * num_picks_);
+  if (num_picks_ > 0) {
+    const int64_t full = std::ssize(seq.pages) - 1;  // the always-read ones too, for the softmax
+    const int64_t stride = RoundUp(full, 16) + 16;
+    const int64_t heads = config_.num_qo_heads / units;
+    thread_local Scratch scratch;
+    auto* scores = scratch.Get<float>(config_.num_qo_heads * stride);
+    anchors_.Score(seq, layer, full, job, scores, stride);
+    ParallelFor(units, [&](int64_t unit) {
+      const Kernels& kernels = ActiveKernels();
+      float* votes = scores + unit * heads * stride;
+      for (int64_t head = 0; head < heads; ++head) {
+        float* row = votes + head * stride;
+        std::fill(row + full, row + stride, -std::numeric_limits<float>::infinity());
+        const float sum = kernels.exponentiate(row, settings_.sharpness(), stride);
+        head == 0 ? kernels.scale(votes, 1 / sum, stride) : kernels.blend(votes, 1, row, 1 / sum, stride);
+      }
+      PickLargest({votes + first_pages_, votes + full + 1 - latest_pages_}, num_picks_,
+                  settings_.token_step > 1, choice.picks.data() + unit * num_picks_);
+    });
+  }
+  choice.length = seq.length;
+}
+
+// Pages that were among the latest when the choice was made never stood for it, so they stay, in
+// place of the weakest picks.
+void Retriever::ListPages(const Sequence& seq, PageChoice& choice) const {
+  const int64_t chosen_among = CeilDiv(choice.length, config_.page_size);
+  const int64_t newer = std::ssize(seq.pages) - chosen_among;
+  const int64_t count = first_pages_ + num_picks_ + latest_pages_;
+  choice.read.resize(NumUnits() * count);
+  thread_local std::vector<uint64_t> marks;  // a bit for each page: quicker than sorting
+  for (int64_t unit = 0; unit < NumUnits(); ++unit) {
+    marks.assign(CeilDiv(chosen_among, 64), 0);
+    for (int64_t i = newer; i < num_picks_; ++i) {
+      const int64_t place = first_pages_ + choice.picks[unit * num_picks_ + i];
+      marks[place / 64] |= uint64_t{1} << place % 64;
+    }
+    int32_t* read = choice.read.data() + unit * count;
+    std::iota(read, read + first_pages_, 0);
+    read += first_pages_;
+    for (size_t word = 0; word < marks.size(); ++word) {
+      for (uint64_t bits = marks[word]; bits != 0; bits &= bits - 1) {
+        *read++ = static_cast<int32_t>(word * 64 + std::countr_zero(bits));
+      }
+    }
+    std::iota(read, read + latest_pages_ + newer, static_cast<int32_t>(chosen_among - latest_pages_));
+  }
+  choice.read_length = seq.length;
+}
+
+void Retriever::AttendSparsely(int64_t layer, AttentionJob job, Sequence& seq) {
+  seq.choices.resize(config_.num_layers);
+  PageChoice& choice = seq.choices[layer];
+  if (const PageChoice* reused = Reusable(layer, seq)) {
+    choice.length = reused->length;
+    choice.picks = reused->picks;
+  } else {
+    Pick(layer, job, seq, choice);
+  }
+  ListPages(seq, choice);
+  if (settings_.measure) Measure(layer, job, choice);
+
+  QuerySpan span = job.spans[0];
+  const int64_t skipped = std::ssize(seq.pages) - std::ssize(choice.read) / NumUnits();
+  span.num_keys -= skipped * config_.page_size;
+  job.spans = {&span, 1};
+  job.heads_apart = settings_.selection != Selection::kLayer;
+  if (settings_.selection == Selection::kQueryHead) job.num_heads *= std::exchange(job.group, 1);
+  const ChosenKeys keys(pages_, layer, choice, NumUnits(), job.num_heads);
+  RunAttention(job, keys);
+  Accumulate(layer, job, keys, seq);
+  for (int64_t head = 0; settings_.measure && head < config_.num_qo_heads; ++head) {
+    choice.shares[head] = std::min(1.0F, std::exp2(job.LogSum(span.first_token, head) - choice.shares[head]));
+  }
+}
+
+// Leaves the log-sums of dense attention in choice.shares. The output is overwritten afterwards.
+void Retriever::Measure(int64_t layer, const AttentionJob& job, PageChoice& choice) const {
+  RunAttention(job, PagedKeys(pages_, layer, {}));
+  const float* sums = &job.LogSum(job.spans[0].first_token, 0);
+  choice.shares.assign(sums, sums + config_.num_qo_heads);
+}
+
+bool Retriever::Accumulates(int64_t layer) const {
+  return settings_.anchor == Anchor::kImportant && settings_.accumulate && config_.IsSparseLayer(layer);
+}
+
+void Retriever::Accumulate(int64_t layer, AttentionJob job, const KeySource& keys, Sequence& seq) {
+  QuerySpan span = job.spans[0];
+  if (!Accumulates(layer) || span.tree != nullptr) return;
+  const int64_t skipped = std::max<int64_t>(0, span.num_tokens - kWeighedQueries);
+  span.first_token += skipped;
+  span.first_index += skipped;
+  span.num_tokens -= skipped;
+  job.spans = {&span, 1};
+  const int64_t heads = config_.num_qo_heads;
+  weights_.assign(heads * seq.length, 0);
+  WeighKeys(job, keys, [&](const TileWeights& found) {
+    for (int lane = found.tile.begin; lane < found.tile.end; ++lane) {
+      weights_[found.query_head * seq.length + found.tile.index + lane] += found.weights[lane];
+    }
+  });
+  for (int64_t i = 0; i < std::ssize(weights_); ++i) {
+    if (weights_[i] == 0) continue;
+    gains_.push_back({&seq, (i % seq.length * config_.num_layers + layer) * heads + i / seq.length, weights_[i]});
+  }
+}
+
+// Measuring and accumulating read the queries after the output is written, and need log-sums.
+AttentionJob Retriever::ForSecondPass(AttentionJob job) {
+  const int64_t tokens = job.spans.back().first_token + job.spans.back().num_tokens;
+  const int64_t heads = config_.num_qo_heads;
+  if (job.lse == nullptr) job.lse = log_sums_.Get<float>(tokens * heads);
+  if (job.q.data != job.out.data) return job;
+  const HeadRows copy = HeadRows::Dense(queries_.Get<float>(tokens * heads * job.k_dim), heads, job.k_dim, job.q.type);
+  for (int64_t i = 0; i < tokens * heads; ++i) {
+    std::copy_n(job.q.at(i / heads, i % heads), copy.head_stride, copy.at(i / heads, i % heads));
+  }
+  job.q = copy;
+  return job;
+}
+
+void Retriever::Attend(int64_t layer, AttentionJob job, std::span<const Growth> growths) {
+  if (settings_.measure || Accumulates(layer)) job = ForSecondPass(job);
+  const std::span<const QuerySpan> spans = job.spans;
+  dense_spans_.clear();
+  for (size_t i = 0; i < spans.size(); ++i) {
+    if (!IsSparse(layer, spans[i], *growths[i].seq)) dense_spans_.push_back(spans[i]);
+  }
+  const PagedKeys all(pages_, layer, {});
+  job.spans = dense_spans_;
+  RunAttention(job, all);
+  for (size_t i = 0; i < spans.size(); ++i) {
+    Sequence& seq = *growths[i].seq;
+    job.spans = spans.subspan(i, 1);
+    IsSparse(layer, spans[i], seq) ? AttendSparsely(layer, job, seq) : Accumulate(layer, job, all, seq);
+  }
+}
+
+void Retriever::EndStep(bool keep) {
+  for (const Gain& gain : keep ? std::span(gains_) : std::span<Gain>()) {
+    gain.seq->importance.resize(gain.seq->length * config_.num_layers * config_.num_qo_heads);
+    gain.seq->importance[gain.at] += gain.weight;
+  }
+  gains_.clear();
+}
+
+}  // namespace kvffi
