@@ -29,7 +29,7 @@ target_compile_options(kvffi_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;$<$<BOOL:${KVFFI_WERROR}>:-Werror>>")
 if(KVFFI_SANITIZE)
   target_compile_options(kvffi_options INTERFACE
-    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${KVFFI_SANITIZE};-fno-sanitize-recover=all;-g1>")
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${KVFFI_SANITIZE};-fno-sanitize-recover=all;-g1;-Og>")
   target_link_options(kvffi_options INTERFACE "-fsanitize=${KVFFI_SANITIZE}")
 endif()
 
@@ -37,6 +37,11 @@ file(GLOB sources CONFIGURE_DEPENDS
   cpp/support/*.cc cpp/kernels/*.cc cpp/attention/*.cc cpp/vllm/*.cc cpp/cache/*.cc cpp/serve/*.cc)
 add_library(kvffi SHARED ${sources})
 target_link_libraries(kvffi PRIVATE kvffi_options tvm_ffi::shared Threads::Threads ${CMAKE_DL_LIBS})
+
+if(KVFFI_SANITIZE)  # halves the time of these builds; clang-tidy could not read it in the usual one
+  target_precompile_headers(kvffi PRIVATE <tvm/ffi/tvm_ffi.h> <algorithm> <map> <mutex> <span>)
+  set_source_files_properties(cpp/kernels/quantize.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+endif()
 
 # Quantized bytes must not depend on whether the processor fuses multiplies and adds.
 set_source_files_properties(cpp/kernels/quantize.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
@@ -48,7 +53,7 @@ function(kvffi_add_kernels isa)
   target_link_libraries(kvffi_${isa} PRIVATE kvffi_options)
   target_compile_definitions(kvffi_${isa} PRIVATE KVFFI_ISA=${isa} KVFFI_ISA_${upper})
   target_compile_options(kvffi_${isa} PRIVATE
-    $<IF:$<BOOL:${KVFFI_SANITIZE}>,-O1,-O3> -ffp-contract=fast ${ARGN})
+    $<$<NOT:$<BOOL:${KVFFI_SANITIZE}>>:-O3> -ffp-contract=fast ${ARGN})
   target_link_libraries(kvffi PRIVATE kvffi_${isa})
 endfunction()
 
@@ -83,6 +88,14 @@ if(cuda_choice)
   else()
     message(FATAL_ERROR "KVFFI_CUDA is on, but there is no nvcc 12 or later on the PATH or in CUDACXX")
   endif()
+endif()
+
+if(KVFFI_SANITIZE MATCHES "fuzzer")
+  add_executable(fuzz_snapshots tests/snapshots/fuzz.cc)
+  target_link_libraries(fuzz_snapshots PRIVATE kvffi kvffi_options tvm_ffi::shared)
+  target_link_options(fuzz_snapshots PRIVATE -fsanitize=fuzzer)
+  # The target calls the library's own classes.
+  set_target_properties(kvffi PROPERTIES CXX_VISIBILITY_PRESET default)
 endif()
 
 # No RPATH: libtvm_ffi is in the process already, wherever its package lies.

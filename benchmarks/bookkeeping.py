@@ -1,4 +1,4 @@
-"""What forking, popping and beginning a step cost beside one layer's decode, and what forks weigh."""
+"""What a fork, a pop and beginning a step cost beside one layer's decode, and what forks weigh."""
 
 from __future__ import annotations
 
@@ -21,7 +21,12 @@ def call_times(tokens: int) -> dict[str, float]:
     """Through the registered functions, as a host calls them."""
     layers = max(1, 2**16 // tokens)  # more than the L3 cache holds
     cache, kv = filled_cache(tokens, num_layers=layers)
-    q, new, ids, one = normal(1, 32, 128), normal(2, 1, 8, 128), tvm_ffi.Shape([1]), tvm_ffi.Shape([1])
+    q, new, ids, one = (
+        normal(1, 32, 128),
+        normal(2, 1, 8, 128),
+        tvm_ffi.Shape([1]),
+        tvm_ffi.Shape([1]),
+    )
     fork, pop, begin, end = (
         tvm_ffi.get_global_func("kvffi.builtin.kv_state_" + name)
         for name in ("fork_sequence", "popn", "begin_forward", "end_forward")
@@ -61,9 +66,11 @@ def main() -> None:
     print("| Tokens | One layer's decode |", " | ".join(CALLS), "|\n|---|---|---|---|---|")
     for tokens in (4096, 32768, 40960, 327680):
         times = call_times(tokens)
-        cells = [f"{times[name] * 1e6:.1f} µs ({times[name] / times['decode']:.2%})" for name in CALLS]
+        cells = [
+            f"{times[name] * 1e6:.1f} µs ({times[name] / times['decode']:.2%})" for name in CALLS
+        ]
         print(f"| {tokens:,} | {times['decode'] * 1e3:.2f} ms |", " | ".join(cells), "|")
-    print(f"\n64 forks of a 4,096-token prompt take {fork_memory():.2f} times its memory (target 1.3).")
+    print(f"\n64 forks of a 4,096-token prompt take {fork_memory():.2f} times its memory.")
 
 
 if __name__ == "__main__":

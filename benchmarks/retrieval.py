@@ -31,7 +31,9 @@ def decoder(tokens: int, layers: int, retrieval: Retrieval | None) -> Callable[[
         if check:
             pages = np.from_dlpack(cache.chosen_pages(0, 0))[0]
             read = (pages[:, None] * 16 + np.arange(16)).ravel()[:-1]
-            want = reference(q[0, 0, 0], *np.concatenate([kv[:, read % kv.shape[1], 0], new[:, :, 0]], axis=1))
+            want = reference(
+                q[0, 0, 0], *np.concatenate([kv[:, read % kv.shape[1], 0], new[:, :, 0]], axis=1)
+            )
             np.testing.assert_allclose(np.from_dlpack(outputs[0])[0, 0], want, atol=1e-3)
         cache.pop(0, 1)
 
@@ -44,10 +46,14 @@ def speed() -> None:
     sparse = Retrieval(budget=4096, dense_layers=0)
     # Enough layers that what the sparse ones read does not stay in the L3 cache.
     for tokens, layers, target in [(2**15, 8, 5), (2**17, 4, 12), (2**20, 1, "")]:
-        steps = {"dense": decoder(tokens, 1 if tokens > 2**15 else 2, None), "sparse": decoder(tokens, layers, sparse)}
+        steps = {
+            "dense": decoder(tokens, 1 if tokens > 2**15 else 2, None),
+            "sparse": decoder(tokens, layers, sparse),
+        }
         times = timing.alternate(steps)
         dense, fast = times["dense"] / (1 if tokens > 2**15 else 2), times["sparse"] / layers
-        print(f"| {tokens:,} | {dense * 1e3:.2f} ms | {fast * 1e3:.2f} ms | {dense / fast:.1f} | {target} |")
+        cells = f"{dense * 1e3:.2f} ms | {fast * 1e3:.2f} ms | {dense / fast:.1f}"
+        print(f"| {tokens:,} | {cells} | {target} |")
 
 
 def quality(budgets: list[int], anchors: list[str], chart: Path | None) -> None:
@@ -58,7 +64,9 @@ def quality(budgets: list[int], anchors: list[str], chart: Path | None) -> None:
         model = Model(SMALL, retrieval=retrieval)
         model.cache.load(0, start)
         model.extend(0, tokens[-2 * DECODED : -DECODED])  # gives out the importance
-        logits = np.array([model.extend(0, [token]).astype(np.float64) for token in tokens[-DECODED:]])
+        logits = np.array(
+            [model.extend(0, [token]).astype(np.float64) for token in tokens[-DECODED:]]
+        )
         logits -= logits.max(axis=1, keepdims=True)
         return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
@@ -74,7 +82,9 @@ def quality(budgets: list[int], anchors: list[str], chart: Path | None) -> None:
         model.extend(0, tokens[: -2 * DECODED])
         model.cache.save(0, start, durable=False)
         exact = log_probabilities(None)
-        print("| Pages chosen by |", " | ".join(map(str, budgets)), "|\n|---|" + "---|" * len(budgets))
+        print(
+            "| Pages chosen by |", " | ".join(map(str, budgets)), "|\n|---|" + "---|" * len(budgets)
+        )
         results = {}
         for name in anchors:
             results[name] = [divergence(name, budget) for budget in budgets]

@@ -47,13 +47,19 @@ def measure(mebibytes: int, folder: Path, rounds: int) -> None:
             saving = timing.time_once(lambda durable=durable: cache.save(0, ours, durable=durable))
             samples[name].append((saving, timing.time_once(lambda durable=durable: write(durable))))
         cache.remove_sequence(0)
-        samples["load"].append((timing.time_once(lambda: cache.load(0, ours)), timing.time_once(read)))
+        cache.load(0, ours)  # a file's first reading is slower, for both
+        read()
+        cache.remove_sequence(0)
+        samples["load"].append(
+            (timing.time_once(lambda: cache.load(0, ours)), timing.time_once(read))
+        )
     extra = (memory("VmHWM") - before) / 2**20
     last = np.from_dlpack(cache.read(0, start=tokens - 99)[1])[-1]
     np.testing.assert_array_equal(last, kv[1, np.arange(tokens - 99, tokens) % kv.shape[1]])
     for name, pairs in samples.items():
         own, other = map(statistics.median, zip(*pairs, strict=True))
-        print(f"| {mebibytes:,} MiB | {name} | {own:.3f} s | {other:.3f} s | {own / other:.2f} | {extra:.0f} MiB |")
+        cells = f"{own:.3f} s | {other:.3f} s | {own / other:.2f} | {extra:.0f} MiB"
+        print(f"| {mebibytes:,} MiB | {name} | {cells} |")
 
 
 def main() -> None:

@@ -20,8 +20,10 @@ def normal(*shape: int) -> np.ndarray:
 def filled_cache(
     tokens: int, *, num_layers: int = 1, room: int = 64, **options: Any
 ) -> tuple[kvffi.PagedKVCache, np.ndarray]:
-    """A cache of shape A with a sequence 0, and the `[2, token, head, dim]` rows that it repeats."""
-    cache = kvffi.PagedKVCache(num_layers=num_layers, max_tokens=tokens + room, **SHAPE_A, **options)
+    """A cache of shape A with a sequence 0, and `[2, token, head, dim]` rows that it repeats."""
+    cache = kvffi.PagedKVCache(
+        num_layers=num_layers, max_tokens=tokens + room, **SHAPE_A, **options
+    )
     kv = normal(2, min(tokens, 2**15), SHAPE_A["num_kv_heads"], SHAPE_A["head_dim"])
     cache.add_sequence(0)
     for start in range(0, tokens, kv.shape[1]):

@@ -59,7 +59,9 @@ class Accumulator final : public BlockSink {
     });
   }
 
-  void Take(const Block& block, int64_t head) override { kernels_.attend(RowsFor(block, head), block); }
+  void Take(const Block& block, int64_t head) override {
+    kernels_.attend(RowsFor(block, head), block);
+  }
 
   QueryRows RowsFor(const Block& block, int64_t head) {
     if (IsQuantized(block.format.k) && !rounded_) {
@@ -80,11 +82,14 @@ class Accumulator final : public BlockSink {
 
   void Scan(const KeySource& source, BlockSink& sink) const {
     if (piece_.begin >= piece_.end) return;
-    source.Scan({*piece_.span, piece_.head, piece_.num_heads, piece_.begin, piece_.end, head_rows_}, sink);
+    source.Scan({*piece_.span, piece_.head, piece_.num_heads, piece_.begin, piece_.end, head_rows_},
+                sink);
   }
 
   const QueryRows& rows() const { return rows_; }
-  float Sum(int64_t row) const { return std::reduce(rows_.sum + row * 16, rows_.sum + row * 16 + 16); }
+  float Sum(int64_t row) const {
+    return std::reduce(rows_.sum + row * 16, rows_.sum + row * 16 + 16);
+  }
 
  private:
   const Kernels& kernels_;
@@ -94,7 +99,8 @@ class Accumulator final : public BlockSink {
   bool rounded_ = false;
 };
 
-void WriteResult(const AttentionJob& job, int64_t token, int64_t head, float* out, float max, float sum) {
+void WriteResult(const AttentionJob& job, int64_t token, int64_t head, float* out, float max,
+                 float sum) {
   const Kernels& kernels = ActiveKernels();
   kernels.scale(out, sum == 0 ? 0 : 1 / sum, RoundUp(job.v_dim, 16));
   kernels.narrow(out, job.v_dim, job.out.type, job.out.at(token, head));
@@ -104,14 +110,17 @@ void WriteResult(const AttentionJob& job, int64_t token, int64_t head, float* ou
 // A part's result for one row is its output, then its maximum and sum, padded to a cache line.
 int64_t PartialStride(const AttentionJob& job) { return RoundUp(job.v_dim, 16) + 16; }
 
-void RunPiece(const AttentionJob& job, const KeySource& source, const Piece& piece, float* partials) {
+void RunPiece(const AttentionJob& job, const KeySource& source, const Piece& piece,
+              float* partials) {
   Accumulator accumulator(job, piece);
   accumulator.Scan(source, accumulator);
   const QueryRows& rows = accumulator.rows();
   piece.ForEachRow(job, [&](int64_t row, int64_t token, int64_t head) {
     float* out = rows.out + row * rows.v_dim;
-    if (piece.num_parts == 1) return WriteResult(job, token, head, out, rows.max[row], accumulator.Sum(row));
-    float* end = std::copy_n(out, rows.v_dim, partials + (piece.partial + row) * PartialStride(job));
+    if (piece.num_parts == 1)
+      return WriteResult(job, token, head, out, rows.max[row], accumulator.Sum(row));
+    float* end =
+        std::copy_n(out, rows.v_dim, partials + (piece.partial + row) * PartialStride(job));
     end[0] = rows.max[row];
     end[1] = accumulator.Sum(row);
   });
@@ -170,7 +179,8 @@ class Weigher final : public BlockSink {
 
 }  // namespace
 
-void AttentionJob::LoadQuery(const Kernels& kernels, int64_t token, int64_t head, float* row) const {
+void AttentionJob::LoadQuery(const Kernels& kernels, int64_t token, int64_t head,
+                             float* row) const {
   kernels.widen(q.type, q.at(token, head), k_dim, row);
   std::fill(row + k_dim, row + RoundUp(k_dim, 16), 0.0F);
   rope.Apply(kernels, token, row);
@@ -188,9 +198,11 @@ void RunAttention(const AttentionJob& job, const KeySource& source) {
   });
   constexpr int64_t kRowsWorthThreads = 512;
   const auto merges = std::ssize(schedule.merges);
-  ParallelRanges(merges, schedule.partial_rows > kRowsWorthThreads ? 1 : merges + 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) MergeParts(job, schedule.pieces[schedule.merges[i]], partials);
-  });
+  ParallelRanges(merges, schedule.partial_rows > kRowsWorthThreads ? 1 : merges + 1,
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t i = begin; i < end; ++i)
+                     MergeParts(job, schedule.pieces[schedule.merges[i]], partials);
+                 });
 }
 
 void WeighKeys(const AttentionJob& job, const KeySource& source,

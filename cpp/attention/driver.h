@@ -31,7 +31,7 @@ struct AttentionJob {
   HeadRows q;
   TokenRope rope = {};
   HeadRows out = {};
-  float* lse = nullptr;  // optional [token, query head]: the base-2 log of the softmax's sum
+  float* lse = nullptr;      // optional [token, query head]: the base-2 log of the softmax's sum
   bool heads_apart = false;  // each head reads other tokens, so a KeyRange has one head
 
   float& LogSum(int64_t token, int64_t head) const { return lse[token * num_heads * group + head]; }
@@ -58,7 +58,8 @@ class BlockSink {
 
 class KeySource {
  public:
-  // Hands over the range's keys and values, each head's in order. Called from several threads at once.
+  // Hands over the range's keys and values, each head's in order. Called from several threads at
+  // once.
   virtual void Scan(const KeyRange& range, BlockSink& sink) const = 0;
 
  protected:

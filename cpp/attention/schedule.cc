@@ -30,7 +30,8 @@ void CutTokens(const AttentionJob& job, const QuerySpan& span, int64_t head, int
   for (int64_t token = RoundUp(span.num_tokens, step) - step; token >= 0; token -= step) {
     const int64_t count = std::min(step, span.num_tokens - token);
     const int64_t earliest = span.tree != nullptr ? span.tree->start : span.first_index + token;
-    const int64_t begin = std::max(span.first_key, span.window > 0 ? earliest - span.window + 1 : 0);
+    const int64_t begin =
+        std::max(span.first_key, span.window > 0 ? earliest - span.window + 1 : 0);
     const int64_t end = std::min(span.num_keys, span.first_index + token + count);
     pieces.push_back({&span, head, num_heads, token, count, std::min(begin, end), end});
   }
@@ -41,7 +42,8 @@ void Schedule::Make(const AttentionJob& job, int64_t threads) {
   // head at a time. So a piece takes as many heads as its rows allow.
   whole_.clear();
   for (const QuerySpan& span : job.spans) {
-    const int64_t step = job.heads_apart ? 1 : std::max<int64_t>(1, kPieceRows / (span.num_tokens * job.group));
+    const int64_t step =
+        job.heads_apart ? 1 : std::max<int64_t>(1, kPieceRows / (span.num_tokens * job.group));
     for (int64_t head = 0; head < job.num_heads; head += step) {
       CutTokens(job, span, head, std::min(step, job.num_heads - head), whole_);
     }
@@ -54,7 +56,8 @@ void Schedule::Make(const AttentionJob& job, int64_t threads) {
   pieces.clear();
   merges.clear();
   partial_rows = 0;
-  for (const Piece& piece : whole_) Cut(job, piece, std::max<int64_t>(1, (WorkOf(job, piece) + share / 2) / share));
+  for (const Piece& piece : whole_)
+    Cut(job, piece, std::max<int64_t>(1, (WorkOf(job, piece) + share / 2) / share));
   grain = std::max<int64_t>(1, std::ssize(pieces) * kLeastWork / work);
 }
 

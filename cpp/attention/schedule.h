@@ -28,7 +28,8 @@ struct Piece {
     int64_t row = 0;
     for (int64_t kv_head = head; kv_head < head + num_heads; ++kv_head) {
       for (int64_t i = 0; i < num_tokens; ++i) {
-        for (int64_t g = 0; g < job.group; ++g) visit(row++, span->first_token + token + i, kv_head * job.group + g);
+        for (int64_t g = 0; g < job.group; ++g)
+          visit(row++, span->first_token + token + i, kv_head * job.group + g);
       }
     }
   }

@@ -18,11 +18,13 @@ Anchors::Anchors(const Pages& pages, const RetrievalConfig& settings)
       padded_dim_(RoundUp(config_.head_dim, 16)),
       width_(config_.AnchorWidth()),
       anchor_bytes_(width_ * ElementBytes(config_.dtype)),
-      anchors_(CheckedProduct({config_.num_layers, config_.num_pages, config_.num_kv_heads, anchor_bytes_})),
+      anchors_(CheckedProduct(
+          {config_.num_layers, config_.num_pages, config_.num_kv_heads, anchor_bytes_})),
       tags_(CheckedProduct({config_.num_layers, config_.num_pages, sizeof(uint64_t)})) {}
 
 std::byte* Anchors::Find(PageId page, int64_t layer) const {
-  return anchors_.data() + (layer * config_.num_pages + page) * config_.num_kv_heads * anchor_bytes_;
+  return anchors_.data() +
+         (layer * config_.num_pages + page) * config_.num_kv_heads * anchor_bytes_;
 }
 
 void Anchors::Forget(PageId page) const {
@@ -44,18 +46,23 @@ void Anchors::PickTokens(const Sequence& seq, int64_t layer, int64_t place, int6
   thread_local std::vector<std::pair<float, int64_t>> ranked;
   ranked.clear();
   for (int64_t token = 0; token < size; ++token) {
-    const int64_t at = ((place * size + token) * config_.num_layers + layer) * config_.num_qo_heads + head * config_.group();
+    const int64_t at =
+        ((place * size + token) * config_.num_layers + layer) * config_.num_qo_heads +
+        head * config_.group();
     const auto first = seq.importance.begin() + std::min(at, std::ssize(seq.importance));
-    const float sum = first == seq.importance.end() ? 0 : std::reduce(first, first + config_.group());
+    const float sum =
+        first == seq.importance.end() ? 0 : std::reduce(first, first + config_.group());
     ranked.emplace_back(std::isnan(sum) ? 0 : sum, token);
   }
-  std::ranges::partial_sort(ranked, ranked.begin() + count, std::greater());  // ties go to the later
+  std::ranges::partial_sort(ranked, ranked.begin() + count,
+                            std::greater());  // ties go to the later
   for (int64_t i = 0; i < count; ++i) tokens.push_back(ranked[i].second);
   std::sort(tokens.end() - count, tokens.end());
 }
 
 // `keys` is one head of [token, KV head, channel].
-void Anchors::Summarize(const float* keys, std::span<const int64_t> tokens, std::byte* anchor) const {
+void Anchors::Summarize(const float* keys, std::span<const int64_t> tokens,
+                        std::byte* anchor) const {
   const bool extremes = settings_.anchor == Anchor::kMax || settings_.anchor == Anchor::kQuest;
   const int64_t dim = config_.head_dim;
   const int64_t stride = config_.num_kv_heads * dim;
@@ -84,7 +91,8 @@ void Anchors::Refresh(const Sequence& seq, int64_t layer, int64_t place) const {
   tokens.clear();
   const int64_t heads = config_.num_kv_heads;
   for (int64_t head = 0; head < heads; ++head) PickTokens(seq, layer, place, head, tokens);
-  const std::string_view picked(reinterpret_cast<const char*>(tokens.data()), tokens.size() * sizeof(int64_t));
+  const std::string_view picked(reinterpret_cast<const char*>(tokens.data()),
+                                tokens.size() * sizeof(int64_t));
   const uint64_t wanted = std::hash<std::string_view>()(picked) | 1;
   if (tag == wanted) return;
 
@@ -101,7 +109,8 @@ void Anchors::Refresh(const Sequence& seq, int64_t layer, int64_t place) const {
   tag = wanted;
 }
 
-void Anchors::Score(const Sequence& seq, int64_t layer, int64_t count, const AttentionJob& job, float* scores, int64_t stride) const {
+void Anchors::Score(const Sequence& seq, int64_t layer, int64_t count, const AttentionJob& job,
+                    float* scores, int64_t stride) const {
   const Kernels& kernels = ActiveKernels();
   thread_local Scratch scratch;
   auto* q = scratch.Get<float>(config_.num_qo_heads * width_);

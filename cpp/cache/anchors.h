@@ -16,9 +16,10 @@ class Anchors {
 
   void Forget(PageId page) const;
 
-  // Writes scores[query head][i] for the first `count` pages of a sequence, which are full, against the
-  // job's one token. Rows of `scores` are `stride` apart, which is a multiple of 16.
-  void Score(const Sequence& seq, int64_t layer, int64_t count, const AttentionJob& job, float* scores, int64_t stride) const;
+  // Writes scores[query head][i] for the first `count` pages of a sequence, which are full, against
+  // the job's one token. Rows of `scores` are `stride` apart, which is a multiple of 16.
+  void Score(const Sequence& seq, int64_t layer, int64_t count, const AttentionJob& job,
+             float* scores, int64_t stride) const;
 
  private:
   std::byte* Find(PageId page, int64_t layer) const;
@@ -34,8 +35,8 @@ class Anchors {
   const int64_t width_;  // entries in an anchor
   const int64_t anchor_bytes_;
   LazyBuffer anchors_;  // [layer, page, KV head, width]: scoring one layer reads straight through
-  // [layer, page]: 0 if the anchors are not there. Otherwise it names the tokens that they were made
-  // from, which with importance can differ between two sequences that share the page.
+  // [layer, page]: 0 if the anchors are not there. Otherwise it names the tokens that they were
+  // made from, which with importance can differ between two sequences that share the page.
   LazyBuffer tags_;
 };
 

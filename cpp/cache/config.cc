@@ -32,7 +32,8 @@ int64_t PagesFor(int64_t max_tokens, int64_t page_size) {
 
 int64_t CacheConfig::BytesPerToken() const {
   int64_t anchors = 0;
-  for (int64_t layer = 0; layer < num_layers; ++layer) anchors += IsSparseLayer(layer) ? num_kv_heads : 0;
+  for (int64_t layer = 0; layer < num_layers; ++layer)
+    anchors += IsSparseLayer(layer) ? num_kv_heads : 0;
   return num_layers * num_kv_heads * PairSize(storage) / kTileTokens +
          CeilDiv(anchors * AnchorWidth() * ElementBytes(dtype), page_size);
 }

@@ -1,7 +1,6 @@
 // What is fixed when a cache is made.
 #pragma once
 
-#include <cstdlib>
 #include <optional>
 #include <vector>
 
@@ -26,7 +25,7 @@ struct RetrievalConfig {
   bool measure = false;
 
   // A mean spreads one key's logit over its page, so the votes of such anchors are sharpened.
-  float sharpness() const { return getenv("SH") ? atof(getenv("SH")) : anchor == Anchor::kMean ? 2 : 1; }
+  float sharpness() const { return anchor == Anchor::kMean ? 4 : 1; }
 };
 
 struct CacheConfig {

@@ -105,11 +105,13 @@ ffi::Tensor PagedKVCacheObj::ChosenPages(SeqId id, int64_t layer) {
   const PageChoice* choice = seq.LastChoice(CheckRange("layer", layer, 0, config_.num_layers - 1));
   const int64_t heads = config_.num_qo_heads;
   const int64_t units = choice != nullptr ? retriever_->NumUnits() : 1;
-  const int64_t count = choice != nullptr ? std::ssize(choice->read) / units : std::ssize(seq.pages);
+  const int64_t count =
+      choice != nullptr ? std::ssize(choice->read) / units : std::ssize(seq.pages);
   ffi::Tensor result = EmptyTensor({heads, count}, kInt32);
   auto* places = static_cast<int32_t*>(result.data_ptr());
   for (int64_t head = 0; head < heads; ++head) {
-    for (int32_t i = 0; i < count; ++i) *places++ = choice != nullptr ? choice->read[head * units / heads * count + i] : i;
+    for (int32_t i = 0; i < count; ++i)
+      *places++ = choice != nullptr ? choice->read[head * units / heads * count + i] : i;
   }
   return result;
 }
@@ -124,7 +126,8 @@ ffi::Tensor PagedKVCacheObj::AttentionShare(SeqId id) {
   auto* shares = static_cast<float*>(result.data_ptr());
   for (int64_t layer = 0; layer < config_.num_layers; ++layer) {
     const PageChoice* choice = seq.LastChoice(layer);
-    for (int64_t head = 0; head < config_.num_qo_heads; ++head) *shares++ = choice != nullptr ? choice->shares[head] : 1;
+    for (int64_t head = 0; head < config_.num_qo_heads; ++head)
+      *shares++ = choice != nullptr ? choice->shares[head] : 1;
   }
   return result;
 }

@@ -171,8 +171,10 @@ void RegisterSteps() {
            [](Cache cache, const Shape& ids, const Shape& leaves) {
              cache->Commit(AsInts(ids), AsInts(leaves));
            })
-      .def("kvffi.cache.chosen_pages", [](Cache cache, int64_t id, int64_t layer) { return cache->ChosenPages(id, layer); })
-      .def("kvffi.cache.attention_share", [](Cache cache, int64_t id) { return cache->AttentionShare(id); })
+      .def("kvffi.cache.chosen_pages",
+           [](Cache cache, int64_t id, int64_t layer) { return cache->ChosenPages(id, layer); })
+      .def("kvffi.cache.attention_share",
+           [](Cache cache, int64_t id) { return cache->AttentionShare(id); })
       .def("kvffi.cache.query_positions", [](Cache cache) { return cache->QueryPositions(); })
       .def("kvffi.cache.attention", Attention)
       .def("kvffi.cache.cross_attention", CrossAttention)

@@ -15,7 +15,8 @@ void PagedKeys::Push(const Sequence& seq, int64_t head, int64_t begin, int64_t e
                      TileStream& stream) const {
   ForEachRun(seq, pages_.config().page_size, begin, end, [&](const Run& run) {
     const Records records = pages_.store().Find(run.tile, layer_, head);
-    stream.Push({records.k, records.v, run.index - run.begin, run.begin, run.end}, records.format, records.head_stride);
+    stream.Push({records.k, records.v, run.index - run.begin, run.begin, run.end}, records.format,
+                records.head_stride);
   });
 }
 

@@ -122,8 +122,8 @@ class PagedKVCacheObj : public ffi::Object {
   ffi::Tensor Importance(SeqId id);
   void SetImportance(SeqId id, const std::optional<TensorArg>& importance);
 
-  // Of the sequence's last token: the int32 [query head, page] places of the pages that it read in a
-  // layer, and the float32 [layer, query head] share of the attention mass that those held.
+  // Of the sequence's last token: the int32 [query head, page] places of the pages that it read in
+  // a layer, and the float32 [layer, query head] share of the attention mass that those held.
   ffi::Tensor ChosenPages(SeqId id, int64_t layer);
   ffi::Tensor AttentionShare(SeqId id);
 

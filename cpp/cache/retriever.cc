@@ -18,7 +18,8 @@ constexpr int64_t kWeighedQueries = 128;
 // The listed pages of each unit, as if they were one short sequence.
 class ChosenKeys final : public PagedKeys {
  public:
-  ChosenKeys(const Pages& pages, int64_t layer, const PageChoice& choice, int64_t num_units, int64_t num_heads)
+  ChosenKeys(const Pages& pages, int64_t layer, const PageChoice& choice, int64_t num_units,
+             int64_t num_heads)
       : PagedKeys(pages, layer, {}),
         choice_(choice),
         count_(std::ssize(choice.read) / num_units),
@@ -32,7 +33,8 @@ class ChosenKeys final : public PagedKeys {
     for (int64_t i = range.begin / size; i * size < range.end; ++i) {
       const int64_t shift = (places[i] - i) * size;
       Push(*static_cast<const Sequence*>(range.span.keys), range.head / heads_per_kv_head_,
-           std::max(range.begin, i * size) + shift, std::min(range.end, (i + 1) * size) + shift, stream);
+           std::max(range.begin, i * size) + shift, std::min(range.end, (i + 1) * size) + shift,
+           stream);
     }
     stream.Finish();
   }
@@ -44,7 +46,8 @@ class ChosenKeys final : public PagedKeys {
   const int64_t heads_per_kv_head_;
 };
 
-// Writes the indices of the `wanted` largest votes, smallest first if `ranked`. Ties go to the later.
+// Writes the indices of the `wanted` largest votes, smallest first if `ranked`. Ties go to the
+// later.
 void PickLargest(std::span<const float> votes, int64_t wanted, bool ranked, int32_t* picks) {
   // Votes are not negative, so their bits are in order. NaN is too, which comparing floats is not.
   const auto bits = [&](int64_t i) { return std::bit_cast<uint32_t>(votes[i]); };
@@ -67,7 +70,8 @@ void PickLargest(std::span<const float> votes, int64_t wanted, bool ranked, int3
   }
   std::nth_element(passed.data(), end - wanted, end);
   if (ranked) std::sort(end - wanted, end);
-  std::transform(end - wanted, end, picks, [](uint64_t entry) { return static_cast<int32_t>(entry); });
+  std::transform(end - wanted, end, picks,
+                 [](uint64_t entry) { return static_cast<int32_t>(entry); });
 }
 
 }  // namespace
@@ -97,14 +101,16 @@ const PageChoice* Retriever::Reusable(int64_t layer, const Sequence& seq) const 
       std::ssize(seq.pages) - CeilDiv(own.length, config_.page_size) <= num_picks_) {
     return &own;
   }
-  const int64_t leader = layer - (config_.first_layer + layer - settings_.dense_layers) % settings_.layer_step;
+  const int64_t leader =
+      layer - (config_.first_layer + layer - settings_.dense_layers) % settings_.layer_step;
   if (leader == layer || leader < 0) return nullptr;
   return seq.LastChoice(leader);
 }
 
 // Each query head votes with a softmax over the pages, so that no head outvotes the others by the
 // size of its logits.
-void Retriever::Pick(int64_t layer, const AttentionJob& job, const Sequence& seq, PageChoice& choice) const {
+void Retriever::Pick(int64_t layer, const AttentionJob& job, const Sequence& seq,
+                     PageChoice& choice) const {
   const int64_t units = NumUnits();
   choice.length = 0;
   choice.picks.resize(units * num_picks_);
@@ -122,7 +128,8 @@ void Retriever::Pick(int64_t layer, const AttentionJob& job, const Sequence& seq
         float* row = votes + head * stride;
         std::fill(row + full, row + stride, -std::numeric_limits<float>::infinity());
         const float sum = kernels.exponentiate(row, settings_.sharpness(), stride);
-        head == 0 ? kernels.scale(votes, 1 / sum, stride) : kernels.blend(votes, 1, row, 1 / sum, stride);
+        head == 0 ? kernels.scale(votes, 1 / sum, stride)
+                  : kernels.blend(votes, 1, row, 1 / sum, stride);
       }
       PickLargest({votes + first_pages_, votes + full + 1 - latest_pages_}, num_picks_,
                   settings_.token_step > 1, choice.picks.data() + unit * num_picks_);
@@ -153,7 +160,8 @@ void Retriever::ListPages(const Sequence& seq, PageChoice& choice) const {
         *read++ = static_cast<int32_t>(word * 64 + std::countr_zero(bits));
       }
     }
-    std::iota(read, read + latest_pages_ + newer, static_cast<int32_t>(chosen_among - latest_pages_));
+    std::iota(read, read + latest_pages_ + newer,
+              static_cast<int32_t>(chosen_among - latest_pages_));
   }
   choice.read_length = seq.length;
 }
@@ -180,7 +188,8 @@ void Retriever::AttendSparsely(int64_t layer, AttentionJob job, Sequence& seq) {
   RunAttention(job, keys);
   Accumulate(layer, job, keys, seq);
   for (int64_t head = 0; settings_.measure && head < config_.num_qo_heads; ++head) {
-    choice.shares[head] = std::min(1.0F, std::exp2(job.LogSum(span.first_token, head) - choice.shares[head]));
+    choice.shares[head] =
+        std::min(1.0F, std::exp2(job.LogSum(span.first_token, head) - choice.shares[head]));
   }
 }
 
@@ -192,7 +201,8 @@ void Retriever::Measure(int64_t layer, const AttentionJob& job, PageChoice& choi
 }
 
 bool Retriever::Accumulates(int64_t layer) const {
-  return settings_.anchor == Anchor::kImportant && settings_.accumulate && config_.IsSparseLayer(layer);
+  return settings_.anchor == Anchor::kImportant && settings_.accumulate &&
+         config_.IsSparseLayer(layer);
 }
 
 void Retriever::Accumulate(int64_t layer, AttentionJob job, const KeySource& keys, Sequence& seq) {
@@ -212,7 +222,8 @@ void Retriever::Accumulate(int64_t layer, AttentionJob job, const KeySource& key
   });
   for (int64_t i = 0; i < std::ssize(weights_); ++i) {
     if (weights_[i] == 0) continue;
-    gains_.push_back({&seq, (i % seq.length * config_.num_layers + layer) * heads + i / seq.length, weights_[i]});
+    gains_.push_back({&seq, (i % seq.length * config_.num_layers + layer) * heads + i / seq.length,
+                      weights_[i]});
   }
 }
 
@@ -222,7 +233,8 @@ AttentionJob Retriever::ForSecondPass(AttentionJob job) {
   const int64_t heads = config_.num_qo_heads;
   if (job.lse == nullptr) job.lse = log_sums_.Get<float>(tokens * heads);
   if (job.q.data != job.out.data) return job;
-  const HeadRows copy = HeadRows::Dense(queries_.Get<float>(tokens * heads * job.k_dim), heads, job.k_dim, job.q.type);
+  const HeadRows copy = HeadRows::Dense(queries_.Get<float>(tokens * heads * job.k_dim), heads,
+                                        job.k_dim, job.q.type);
   for (int64_t i = 0; i < tokens * heads; ++i) {
     std::copy_n(job.q.at(i / heads, i % heads), copy.head_stride, copy.at(i / heads, i % heads));
   }
@@ -243,7 +255,8 @@ void Retriever::Attend(int64_t layer, AttentionJob job, std::span<const Growth> 
   for (size_t i = 0; i < spans.size(); ++i) {
     Sequence& seq = *growths[i].seq;
     job.spans = spans.subspan(i, 1);
-    IsSparse(layer, spans[i], seq) ? AttendSparsely(layer, job, seq) : Accumulate(layer, job, all, seq);
+    IsSparse(layer, spans[i], seq) ? AttendSparsely(layer, job, seq)
+                                   : Accumulate(layer, job, all, seq);
   }
 }
 

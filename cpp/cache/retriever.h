@@ -46,7 +46,7 @@ class Retriever {
   const int64_t num_picks_;
   const Anchors anchors_;
   std::vector<QuerySpan> dense_spans_;  // scratch
-  std::vector<float> weights_;  // scratch
+  std::vector<float> weights_;          // scratch
   Scratch log_sums_;
   Scratch queries_;
   std::vector<Gain> gains_;

@@ -67,7 +67,7 @@ std::string HeaderOf(const Manifest& manifest) {
     if (!IsUtf8(value)) Fail(Error::kValue, field, " must be UTF-8 text, but is ", Quote(value));
     text += "," + JsonString(field) + ":" + JsonString(value);
   }
-  text += "}";
+  text += '}';
   for (const TensorEntry& tensor : manifest.tensors) {
     std::string shape;
     for (const int64_t size : tensor.shape) shape += Concat(shape.empty() ? "" : ",", size);
@@ -75,7 +75,7 @@ std::string HeaderOf(const Manifest& manifest) {
                    shape, R"(],"data_offsets":[)", tensor.offset, ",", tensor.offset + tensor.bytes,
                    "]}");
   }
-  text += "}";
+  text += '}';
   text.resize(RoundUp(std::ssize(text), 64), ' ');
   const int64_t length = std::ssize(text) - kLengthBytes;
   if (length > kMaxHeaderBytes) {
@@ -192,7 +192,7 @@ Manifest SnapshotReader::Parse(const std::string& header) const {
       Refuse("is damaged: tensor ", Quote(name), " is not described properly");
     }
   }
-  std::ranges::stable_sort(manifest.tensors, {}, [](const TensorEntry& tensor) {
+  std::ranges::sort(manifest.tensors, {}, [](const TensorEntry& tensor) {
     return std::pair(tensor.offset, tensor.bytes);
   });
   return manifest;

@@ -116,8 +116,10 @@ using MaybeTokens = const ffi::Optional<ffi::Shape>&;
 
 void SaveFile(Cache cache, int64_t id, Text path, MaybeTokens tokens, Text salt, bool durable) {
   AtomicFile file(path);
-  cache->Save(id, {.tokens = AsInts(tokens), .salt = salt},
-              [&](int64_t /*bytes*/) -> Sink& { return file; });
+  cache->Save(id, {.tokens = AsInts(tokens), .salt = salt}, [&](int64_t bytes) -> Sink& {
+    file.Reserve(bytes);
+    return file;
+  });
   file.Commit(durable);
 }
 

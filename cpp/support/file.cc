@@ -15,7 +15,7 @@
 namespace kvffi {
 namespace {
 
-const std::string& CheckPath(const std::string& path) {
+std::string CheckPath(const std::string& path) {
   if (path.find('\0') == std::string::npos) return path;
   Fail(Error::kValue, "the path ", Quote(path), " contains a NUL character");
 }
@@ -112,6 +112,12 @@ void AtomicFile::Write(int64_t offset, std::span<const std::byte> bytes) {
     bytes = bytes.subspan(count);
     offset += count;
   }
+}
+
+void AtomicFile::Reserve([[maybe_unused]] int64_t bytes) {
+#ifdef __linux__
+  if (fallocate(file_.number, 0, 0, bytes) != 0 && errno == ENOSPC) FailWithErrno();
+#endif
 }
 
 void AtomicFile::Commit(bool durable) {

@@ -71,6 +71,8 @@ class AtomicFile final : public Sink {
   ~AtomicFile() override;
 
   void Write(int64_t offset, std::span<const std::byte> bytes) override;
+  // Optional. It makes writing quicker, and finds a full disk early.
+  void Reserve(int64_t bytes);
   // With `durable`, it is on the disk when this returns.
   void Commit(bool durable);
 

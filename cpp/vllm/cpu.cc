@@ -95,9 +95,11 @@ class BlockTables final : public KeySource {
             block.next_v[t] += stride;
           }
         }
-        sink.Take(cache_.block_size % 8 == 0 ? block : Gather(range, head, block), range.head + head);
+        sink.Take(cache_.block_size % 8 == 0 ? block : Gather(range, head, block),
+                  range.head + head);
         for (int64_t t = 0; t < block.count; ++t) {
-          for (auto* pointer : {&block.tiles[t].k, &block.tiles[t].v, &layout.high_k[t], &layout.high_v[t]}) {
+          for (auto* pointer :
+               {&block.tiles[t].k, &block.tiles[t].v, &layout.high_k[t], &layout.high_v[t]}) {
             *pointer += stride;
           }
         }
@@ -109,10 +111,12 @@ class BlockTables final : public KeySource {
   Token Find(const KeyRange& range, int64_t index, int64_t head = 0) const {
     const TensorArg& tables = decode_.block_tables;
     const int64_t row = range.span.first_token * tables.view().stride(0);
-    return {cache_, tables.index(row + index / cache_.block_size), index % cache_.block_size, range.head + head};
+    return {cache_, tables.index(row + index / cache_.block_size), index % cache_.block_size,
+            range.head + head};
   }
 
-  void Place(const KeyRange& range, int64_t index, Block& block, VllmLayout& layout, int64_t t) const {
+  void Place(const KeyRange& range, int64_t index, Block& block, VllmLayout& layout,
+             int64_t t) const {
     const auto lanes = static_cast<int>(std::min<int64_t>(16, range.end - index));
     const Token low = Find(range, index);
     const Token high = lanes > 8 ? Find(range, index + 8) : low;
@@ -136,14 +140,16 @@ class BlockTables final : public KeySource {
     const int64_t size = cache_.head_size;
     const int64_t record_bytes = RecordBytes(cache_.type, Side::kKey, RoundUp(size, 16));
     auto* record = scratch.Get<std::byte>(2 * record_bytes * kBlockTiles);
-    const auto copy = cache_.type == Dtype::kFloat32 ? CopyToken<uint32_t, false> : CopyToken<uint16_t, false>;
+    const auto copy =
+        cache_.type == Dtype::kFloat32 ? CopyToken<uint32_t, false> : CopyToken<uint16_t, false>;
     std::array<std::byte, kMaxDim * sizeof(float)> key;
     std::array<std::byte, kMaxDim * sizeof(float)> value;
     for (int64_t t = 0; t < block.count; ++t, record += 2 * record_bytes) {
       Tile& tile = block.tiles[t];
       for (int64_t lane = 0; lane < tile.end; ++lane) {
         copy(cache_, Find(range, tile.index + lane, head), key.data(), value.data());
-        WriteLanes(ActiveKernels(), {key.data(), 0, cache_.type}, {record, cache_.type, Side::kKey, size, lane, lane + 1});
+        WriteLanes(ActiveKernels(), {key.data(), 0, cache_.type},
+                   {record, cache_.type, Side::kKey, size, lane, lane + 1});
         WriteLanes(ActiveKernels(), {value.data(), 0, cache_.type},
                    {record + record_bytes, cache_.type, Side::kValue, size, lane, lane + 1});
       }

@@ -21,7 +21,9 @@ def load() -> None:
         raise ValueError(f"KVFFI_INSTALL must be 1 or 0, but is {wanted!r}")
 
 
-def install(*, kv_dtype: StorageType = None, retrieval: Retrieval | None = None) -> contextlib.AbstractContextManager[None]:
+def install(
+    *, kv_dtype: StorageType = None, retrieval: Retrieval | None = None
+) -> contextlib.AbstractContextManager[None]:
     """From now on, CPU models compiled with TVM's paged cache get a `kvffi.PagedKVCache`.
 
     The options are as for `PagedKVCache`. `kv_dtype` defaults to KVFFI_KV_DTYPE, if that is set.

@@ -70,13 +70,10 @@ def best_pages(q, k, anchor="mean", units=2, importance=None):
         pages = np.take_along_axis(pages, top[..., None], axis=1)
     products = (pages[:, ::4] if anchor == "stride" else pages) * q
     summary = {"quest": products.max(1), "max": pages.max(1) * q}.get(anchor, products.mean(1))
-    votes = np.exp(summary.sum(-1) * 40**-0.5 * (SHARPNESS if anchor == "mean" else 1))
+    votes = np.exp(summary.sum(-1) * 40**-0.5 * (4 if anchor == "mean" else 1))
     votes = (votes / votes.sum(0)).reshape(full, units, -1).sum(-1)
     picks = np.sort(1 + np.argsort(votes[1:-1], axis=0)[-5:], axis=0).T
     return np.repeat([[0, *row, full - 1, full] for row in picks], 6 // units, axis=0)
-
-
-SHARPNESS = 2
 
 
 def check_choice(rng, cache, seq=0):
@@ -177,14 +174,19 @@ def test_the_share_of_attention_that_the_pages_held(rng):
     fill(rng, cache, 0, 500)
     q, k = decode(rng, cache)
     weights = attention_weights(q[1:], k[1])[0][0]
-    held = [w[np.isin(np.arange(501) // 16, p)].sum() for w, p in zip(weights, chosen(cache, 0, 1), strict=True)]
+    held = [
+        w[np.isin(np.arange(501) // 16, p)].sum()
+        for w, p in zip(weights, chosen(cache, 0, 1), strict=True)
+    ]
     assert_close(cache.attention_share(0), np.array([np.ones(6), held]), "float32")
 
 
 @pytest.mark.parametrize("logit", [24, 96, 10_000])
 def test_one_matching_key_is_found_anywhere_in_128k_tokens(rng, logit):
     """With the default settings; the key matches one query head of four."""
-    cache = make_cache(num_layers=3, num_kv_heads=1, head_dim=64, max_tokens=2**18, retrieval=kvffi.Retrieval())
+    cache = make_cache(
+        num_layers=3, num_kv_heads=1, head_dim=64, max_tokens=2**18, retrieval=kvffi.Retrieval()
+    )
     haystack = np.broadcast_to(normal(rng, (2, 1, 2**17, 1, 64)), (2, 3, 2**17, 1, 64))
     cache.add_sequence(0)
     cache.write(0, *haystack)

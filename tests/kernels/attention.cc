@@ -20,6 +20,7 @@ struct Case {
   int64_t v_dim;
   Mask mask;
   float sharpness;  // of the queries
+  bool vllm = false;
 };
 
 // Tiles, and the numbers that they hold. Any mask also brings tiles with unused lanes.
@@ -27,7 +28,7 @@ class Keys {
  public:
   Keys(const Kernels& kernels, const Case& c) {
     for (int64_t t = 0; t < kTiles; ++t) {
-      const bool whole = c.mask == Mask::kNone;
+      const bool whole = c.mask == Mask::kNone || (c.vllm && t < kTiles - 1);
       Tile tile = {nullptr, nullptr, t * kTileTokens, !whole && t == 2 ? 5 : 0, 16};
       if (!whole && (t == 0 || t == kTiles - 1)) tile.end = t == 0 ? 3 : 13;
       tile.k = AddRecord(kernels, tile, c.format.k, Side::kKey, c.k_dim, k_);
@@ -39,6 +40,7 @@ class Keys {
       block.tiles[block.count++] = tile;
       length = tile.index + tile.end;
     }
+    if (c.vllm) UseVllmLayout(kernels, c);
   }
 
   bool Holds(int64_t token) const {
@@ -54,6 +56,32 @@ class Keys {
   int64_t length = 0;
 
  private:
+  // Each half of a tile becomes a block of 8 tokens.
+  void UseVllmLayout(const Kernels& kernels, const Case& c) {
+    const int64_t x = 16 / ElementBytes(c.format.k);
+    const auto half = [&](int64_t first, Side side) {
+      Floats plain(c.k_dim * 8);
+      for (int64_t i = 0; i < std::ssize(plain); ++i) {
+        plain[i] =
+            static_cast<float>(side == Side::kKey ? Key(first + i / x % 8, i / (8 * x) * x + i % x)
+                                                  : Value(first + i % 8, i / 8));
+      }
+      records_.emplace_back(plain.size() * ElementBytes(c.format.k));
+      kernels.narrow(plain.data(), std::ssize(plain), c.format.k, records_.back().data());
+      return records_.back().data();
+    };
+    layouts_.assign(blocks.size(), {c.k_dim, 8, {}, {}});
+    for (int64_t t = 0; t < kTiles; ++t) {
+      VllmLayout& layout = layouts_[t / kBlockTiles];
+      Block& block = blocks[t / kBlockTiles];
+      block.vllm = &layout;
+      block.tiles[t % kBlockTiles].k = half(t * 16, Side::kKey);
+      block.tiles[t % kBlockTiles].v = half(t * 16, Side::kValue);
+      layout.high_k[t % kBlockTiles] = half(t * 16 + 8, Side::kKey);
+      layout.high_v[t % kBlockTiles] = half(t * 16 + 8, Side::kValue);
+    }
+  }
+
   const std::byte* AddRecord(const Kernels& kernels, const Tile& tile, Dtype type, Side side,
                              int64_t dim, std::vector<Floats>& held) {
     Floats plain = Uniform(dim * 16);
@@ -66,6 +94,7 @@ class Keys {
     return records_.back().data();
   }
 
+  std::vector<VllmLayout> layouts_;
   std::vector<Bytes> records_;
   std::vector<Floats> k_;
   std::vector<Floats> v_;
@@ -204,6 +233,10 @@ void CheckAttention(const Kernels& kernels) {
     }
     Check(kernels, {format, 4, 128, 128, Mask::kCausal, 200});  // scores far beyond float16
     Check(kernels, {format, 2, kMaxDim, 80, Mask::kNone, 4});
+  }
+  for (const Dtype type : kFloatTypes) {
+    for (const int64_t rows : {1, 2, 3, 4, 7})
+      Check(kernels, {{type, type}, rows, 48, 48, Mask::kCausal, 4, true});
   }
 }
 

@@ -118,6 +118,36 @@ void CheckScaleAndBlend(const Kernels& kernels, int64_t count) {
   Expect(got.back(), a.back());
 }
 
+void CheckExponentiate(const Kernels& kernels, int64_t count) {
+  Begin("exponentiate: count", count);
+  const Floats x = Uniform(count);
+  Floats got = x;
+  const float sum = kernels.exponentiate(got.data(), 3, count);
+  for (int64_t i = 0; i < count; ++i)
+    Expect(got[i], std::exp2(3.0 * (x[i] - std::ranges::max(x))), 1e-6);
+  Expect(sum, std::accumulate(got.begin(), got.end(), 0.0), 1e-4);
+}
+
+void CheckAnchors(const Kernels& kernels, Dtype type, int64_t group) {
+  Begin("score_anchors: type, group", type, group);
+  constexpr int64_t kHeads = 3, kWidth = 48, kPages = 32;
+  const Floats q = Uniform(kHeads * group * kWidth);
+  Floats plain = Uniform((kPages + 16) * kHeads * kWidth);
+  const Bytes stored = MakeRecord(kernels, plain, type, Side::kKey);
+  kernels.widen(type, stored.data(), std::ssize(plain), plain.data());
+  std::vector<const std::byte*> anchors;
+  for (int64_t i = 0; i < kPages + 16; ++i)
+    anchors.push_back(&stored[i * kHeads * kWidth * ElementBytes(type)]);
+  Floats scores(kHeads * group * kPages);
+  kernels.score_anchors(
+      {type, kHeads, group, kWidth, q.data(), anchors.data(), kPages, scores.data(), kPages});
+  for (int64_t i = 0; i < std::ssize(scores); ++i) {
+    const float* row = &q[i / kPages * kWidth];
+    const float* anchor = &plain[(i % kPages * kHeads + i / kPages / group) * kWidth];
+    Expect(scores[i], std::inner_product(row, row + kWidth, anchor, 0.0), 1e-5);
+  }
+}
+
 void CheckTranspose(const Kernels& kernels) {
   Begin("transpose");
   std::vector<uint16_t> source(2000), got(600), want(600);
@@ -149,6 +179,10 @@ void CheckRowKernels(const Kernels& kernels) {
         CheckExpand(kernels, Dtype(type), side, dim);
     }
     CheckScaleAndBlend(kernels, dim);
+    CheckExponentiate(kernels, dim);
+  }
+  for (const Dtype type : kFloatTypes) {
+    for (const int64_t group : {1, 2, 7}) CheckAnchors(kernels, type, group);
   }
   for (const int64_t dim : {2, 22, 64}) {
     for (const bool interleaved : {false, true}) {

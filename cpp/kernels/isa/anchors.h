@@ -31,7 +31,8 @@ void ScoreSixteenAnchors(const AnchorScores& job, int64_t page, int64_t query_he
         const Vec entries = Load<kType>(anchors[i] + offset + d * kBytes);
         KVFFI_UNROLL
         for (int64_t at = 0; at < R * kParts; ++at) {
-          sums[at % R][i] += entries.part[at / R] * LoadAs<F32>(q + at % R * width + d + at / R * kLanes);
+          sums[at % R][i] +=
+              entries.part[at / R] * LoadAs<F32>(q + at % R * width + d + at / R * kLanes);
         }
       }
     }
@@ -39,7 +40,8 @@ void ScoreSixteenAnchors(const AnchorScores& job, int64_t page, int64_t query_he
     for (int64_t i = 0; i < 2 * int64_t{R}; ++i) totals[i / 2][first + i % 2] = sums[i / 2][i % 2];
   }
   for (int r = 0; r < R; ++r) {
-    Store(job.scores + (query_head + r) * job.stride + page, KVFFI_PARTS(FoldRuns<kLanes>(totals[r] + i * kLanes)));
+    Store(job.scores + (query_head + r) * job.stride + page,
+          KVFFI_PARTS(FoldRuns<kLanes>(totals[r] + i * kLanes)));
   }
 }
 

@@ -22,11 +22,15 @@ void Multiply(int count, const Pass& pass) {
   constexpr bool kKeys = kSide == Side::kKey;
   ForType(kKeys ? pass.block.format.k : pass.block.format.v, [&]<Dtype kType>() {
     if constexpr (IsQuantized(kType)) {
-      ForRows<kIntRows>(count, [&]<int R>() { kKeys ? IntScores<kType, R>(pass) : IntValues<kType, R>(pass); });
+      ForRows<kIntRows>(
+          count, [&]<int R>() { kKeys ? IntScores<kType, R>(pass) : IntValues<kType, R>(pass); });
     } else if (pass.block.vllm != nullptr) {
-      ForRows<kVllmRows>(count, [&]<int R>() { kKeys ? VllmScores<kType, R>(pass) : VllmValues<kType, R>(pass); });
+      ForRows<kVllmRows>(
+          count, [&]<int R>() { kKeys ? VllmScores<kType, R>(pass) : VllmValues<kType, R>(pass); });
     } else {
-      ForRows<kFloatRows>(count, [&]<int R>() { kKeys ? FloatScores<kType, R>(pass) : FloatValues<kType, R>(pass); });
+      ForRows<kFloatRows>(count, [&]<int R>() {
+        kKeys ? FloatScores<kType, R>(pass) : FloatValues<kType, R>(pass);
+      });
     }
   });
 }
@@ -98,7 +102,9 @@ KVFFI_INLINE void ForEachPass(const QueryRows& rows, const Block& block, Use use
   alignas(kCacheLine) float scores[kMaxRows * kBlockTokens];
   float keep[kMaxRows];
   // Groups of even size: 8 rows run as 4 and 4, since 6 and 2 would leave units idle.
-  int64_t groups = CeilDiv(rows.count, integers ? kIntRows : block.vllm != nullptr ? kVllmRows : kFloatRows);
+  int64_t groups = CeilDiv(rows.count, integers                ? kIntRows
+                                       : block.vllm != nullptr ? kVllmRows
+                                                               : kFloatRows);
   for (int64_t first = 0; groups > 0; --groups) {
     const auto count = static_cast<int>(CeilDiv(rows.count - first, groups));
     Pass pass{rows, block, first, block.count, scores, keep};

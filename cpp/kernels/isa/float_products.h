@@ -57,7 +57,7 @@ class FloatSums {
   KVFFI_INLINE void AddRows(const std::byte* matrix, int64_t count, const float* x,
                             int64_t x_stride, const std::byte* next) {
     KVFFI_NO_UNROLL
-for (int64_t i = 0; i < count; i += 4) {
+    for (int64_t i = 0; i < count; i += 4) {
       KVFFI_UNROLL
       for (int j = 0; j < 4; ++j) {
         if (j * kRowBytes % kCacheLine == 0) Prefetch(next + (i + j) * kRowBytes);

@@ -72,7 +72,8 @@ inline void RoundQueries(const QueryRows& rows) {
   }
 }
 
-// What a tile's keys make of the queries: q * scale in 16 bits, and the dot product with the offsets.
+// What a tile's keys make of the queries: q * scale in 16 bits, and the dot product with the
+// offsets.
 template <int R>
 struct ScaledQueries {
   static constexpr int64_t kStride = kMaxDim + 32;  // padded against cache aliasing
@@ -115,7 +116,7 @@ template <Dtype kType, int R>
     queries.Prepare(pass, keys);
     Sums sums;
     KVFFI_NO_UNROLL
-for (int64_t d = 0; d < dim; d += 16) {
+    for (int64_t d = 0; d < dim; d += 16) {
       // Spread out, since a burst of prefetches stalls as loads would.
       Prefetch(next + CodeBytes(kType, dim) + 4 * d);
       sums.AddRows(keys.codes + d * Sums::kRowBytes, queries.scaled[0] + d, queries.kStride,
@@ -126,7 +127,8 @@ for (int64_t d = 0; d < dim; d += 16) {
     KVFFI_UNROLL
     for (int r = 0; r < R; ++r) {
       const float unit = pass.rows.q_unit[pass.first + r] * tile_unit;
-      Store(pass.scores + r * kBlockTokens + t * 16, ToFloat(sums.sum[r]) * unit + Splat(queries.base[r]));
+      Store(pass.scores + r * kBlockTokens + t * 16,
+            ToFloat(sums.sum[r]) * unit + Splat(queries.base[r]));
     }
   }
 }
@@ -141,7 +143,7 @@ struct RoundedWeights {
     F32 largest[R] = {};
     F32 offset_sums[R] = {};
     KVFFI_NO_UNROLL
-for (int64_t t = 0; t < pass.tiles; ++t) {
+    for (int64_t t = 0; t < pass.tiles; ++t) {
       const QuantRecord values(pass.block.tiles[t].v, type, Side::kValue, dim);
       const std::byte* next = pass.block.next_v[t];
       Prefetch(next + CodeBytes(type, dim) + half * kCacheLine);
@@ -167,7 +169,7 @@ for (int64_t t = 0; t < pass.tiles; ++t) {
       factors[r] = 1 / unit[r];
     }
     KVFFI_NO_UNROLL
-for (int64_t t = 0; t < pass.tiles; ++t) {
+    for (int64_t t = 0; t < pass.tiles; ++t) {
       KVFFI_UNROLL
       for (int r = 0; r < R; ++r) StoreRounded(rounded[t][r], products[t][r], factors[r]);
     }
@@ -190,8 +192,9 @@ template <Dtype kType, int R>
     for (const int64_t end = half == 0 ? SecondHalf(dim) : dim; channel < end; channel += 16) {
       Sums sums;
       KVFFI_NO_UNROLL
-for (int64_t t = 0; t < pass.tiles; ++t) {
-        sums.AddRows(pass.block.tiles[t].v + channel * Sums::kRowBytes, weights.rounded[t][0], 16, prefetcher.Next());
+      for (int64_t t = 0; t < pass.tiles; ++t) {
+        sums.AddRows(pass.block.tiles[t].v + channel * Sums::kRowBytes, weights.rounded[t][0], 16,
+                     prefetcher.Next());
       }
       KVFFI_UNROLL
       for (int r = 0; r < R; ++r) {

@@ -156,7 +156,8 @@ KVFFI_INLINE I16 RoundBoth(F32 a, F32 b) {
   const __m256i packed = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
   return I16(_mm256_permute4x64_epi64(packed, 0xD8));
 #else
-  const HalfU16 halves[2] = {Narrow(U32(a + kRounder) & 0xFFFF), Narrow(U32(b + kRounder) & 0xFFFF)};
+  const HalfU16 halves[2] = {Narrow(U32(a + kRounder) & 0xFFFF),
+                             Narrow(U32(b + kRounder) & 0xFFFF)};
   return LoadAs<I16>(halves);
 #endif
 }

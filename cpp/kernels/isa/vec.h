@@ -111,7 +111,6 @@ KVFFI_INLINE Vec Load(const int16_t* source) {
   return KVFFI_PARTS(__builtin_convertvector(Widen(LoadAs<HalfI16>(source + i * kLanes)), F32));
 }
 
-
 // Stores the nearest integers of a * factor.
 KVFFI_INLINE void StoreRounded(int16_t* target, Vec a, float factor) {
   if constexpr (kParts == 1) {
@@ -131,7 +130,8 @@ KVFFI_INLINE I32 LaneIndices(int64_t part) {
 
 // Lanes [begin, end) from `inside`, and the others from `outside`.
 KVFFI_INLINE Vec SelectLanes(int begin, int end, Vec inside, Vec outside) {
-  return KVFFI_PARTS(((LaneIndices(i) >= begin) & (LaneIndices(i) < end)) ? inside.part[i] : outside.part[i]);
+  return KVFFI_PARTS(((LaneIndices(i) >= begin) & (LaneIndices(i) < end)) ? inside.part[i]
+                                                                          : outside.part[i]);
 }
 
 // 2^x for x <= 0 or a little above, within 2e-7 of it. Exactly 0 from -127 down; NaN stays NaN.

@@ -1,5 +1,5 @@
-// The two products of attention straight from vLLM's layout. It runs along the axis that each product
-// sums over, so sums are kept lane by lane and folded at the end.
+// The two products of attention straight from vLLM's layout. It runs along the axis that each
+// product sums over, so sums are kept lane by lane and folded at the end.
 #pragma once
 
 #include "kernels/isa/float_products.h"
@@ -49,7 +49,7 @@ template <Dtype kType, int R>
     const std::byte* next = pass.block.next_k[t];
     F32 totals[R][2 * kHalfVectors];
     KVFFI_NO_UNROLL
-for (int64_t first = 0; first < 2 * kHalfVectors; first += kWidth) {
+    for (int64_t first = 0; first < 2 * kHalfVectors; first += kWidth) {
       const std::byte* keys = first < kHalfVectors ? pass.block.tiles[t].k : layout.high_k[t];
       keys += first % kHalfVectors * kVectorBytes;
       F32 sums[R][kWidth] = {};
@@ -60,11 +60,13 @@ for (int64_t first = 0; first < 2 * kHalfVectors; first += kWidth) {
         for (int64_t i = 0; i < kWidth; ++i) {
           const F32 entries = LoadPart<kType>(keys + i * kVectorBytes);
           KVFFI_UNROLL
-          for (int r = 0; r < R; ++r) sums[r][i] += entries * Repeat<kX>(q + r * dim + d + i * kLanes % kX);
+          for (int r = 0; r < R; ++r)
+            sums[r][i] += entries * Repeat<kX>(q + r * dim + d + i * kLanes % kX);
         }
       }
       KVFFI_UNROLL
-      for (int64_t i = 0; i < R * kWidth; ++i) totals[i / kWidth][first + i % kWidth] = sums[i / kWidth][i % kWidth];
+      for (int64_t i = 0; i < R * kWidth; ++i)
+        totals[i / kWidth][first + i % kWidth] = sums[i / kWidth][i % kWidth];
     }
     KVFFI_UNROLL
     for (int r = 0; r < R; ++r) {
@@ -89,7 +91,8 @@ KVFFI_INLINE void AddVllmTile(const Pass& pass, int64_t t, int64_t offset, F32 (
       if (kPartial) entries = LaneIndices(part) < tile.end ? entries : F32{};
       KVFFI_UNROLL
       for (int r = 0; r < R; ++r) {
-        sums[r][i] += entries * LoadAs<F32>(pass.scores + r * kBlockTokens + t * 16 + part * kLanes);
+        sums[r][i] +=
+            entries * LoadAs<F32>(pass.scores + r * kBlockTokens + t * 16 + part * kLanes);
       }
     }
   }
@@ -107,19 +110,21 @@ template <Dtype kType, int R>
   for (int64_t channel = 0; channel < size; channel += 16) {
     F32 totals[R][16];
     KVFFI_NO_UNROLL
-for (int64_t first = 0; first < 16; first += kWidth) {
+    for (int64_t first = 0; first < 16; first += kWidth) {
       const int64_t offset = (channel + first) * row_bytes;
       F32 sums[R][kWidth] = {};
       const int64_t tiles = channel + first < size ? whole : 0;
       KVFFI_NO_UNROLL
-for (int64_t t = 0; t < tiles; ++t) {
+      for (int64_t t = 0; t < tiles; ++t) {
         const std::byte* next = prefetcher.Next();
         for (int64_t at = 0; at < kPieceBytes; at += kCacheLine) Prefetch(next + at);
         AddVllmTile<kType, R, kWidth, false>(pass, t, offset, sums);
       }
-      if (whole < pass.tiles && channel + first < size) AddVllmTile<kType, R, kWidth, true>(pass, whole, offset, sums);
+      if (whole < pass.tiles && channel + first < size)
+        AddVllmTile<kType, R, kWidth, true>(pass, whole, offset, sums);
       KVFFI_UNROLL
-      for (int64_t i = 0; i < R * kWidth; ++i) totals[i / kWidth][first + i % kWidth] = sums[i / kWidth][i % kWidth];
+      for (int64_t i = 0; i < R * kWidth; ++i)
+        totals[i / kWidth][first + i % kWidth] = sums[i / kWidth][i % kWidth];
     }
     KVFFI_UNROLL
     for (int r = 0; r < R; ++r) {

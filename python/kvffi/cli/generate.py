@@ -162,7 +162,11 @@ def run(arguments: argparse.Namespace) -> None:
     sampler, report = Sampler(arguments.temperature, arguments.top_p, arguments.seed), Report()
     with _session(arguments) as session:
         model = Model(
-            arguments.model, cache=arguments.cache, kv_dtype=arguments.kv_dtype, retrieval=None if arguments.budget is None else Retrieval(budget=arguments.budget), session=session
+            arguments.model,
+            cache=arguments.cache,
+            kv_dtype=arguments.kv_dtype,
+            retrieval=None if arguments.budget is None else Retrieval(budget=arguments.budget),
+            session=session,
         )
         speculator, prompt = _speculator(arguments, model), model.chat.prompt(message)
         tokens = generate(

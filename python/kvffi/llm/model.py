@@ -33,7 +33,9 @@ _SPARE_TOKENS = 128  # for drafts beyond the end of the context
 _CHOOSING = threading.Lock()  # the choice of cache is the whole process's
 
 
-def choose_cache(cache: str, kv_dtype: StorageType, retrieval: Retrieval | None) -> AbstractContextManager[None]:
+def choose_cache(
+    cache: str, kv_dtype: StorageType, retrieval: Retrieval | None
+) -> AbstractContextManager[None]:
     """Decide which cache a model's constructor makes; in a ``with``, to the end of the block."""
     restore = install(kv_dtype=kv_dtype, retrieval=retrieval)
     if cache == "tvm":
@@ -100,12 +102,17 @@ class Model:
         name = os.path.expanduser(self.checkpoint.name)
         return os.path.abspath(name) if os.path.exists(name) else name
 
-    def _create_state(self, cache: str, kv_dtype: StorageType, retrieval: Retrieval | None, capacity: int) -> Any:
+    def _create_state(
+        self, cache: str, kv_dtype: StorageType, retrieval: Retrieval | None, capacity: int
+    ) -> Any:
         sizes = (_MAX_SEQUENCES, capacity, PREFILL_CHUNK, PAGE_SIZE, 0)
         with _CHOOSING, choose_cache(cache, kv_dtype, retrieval):
             if self._session is not None:
                 kv_dtype = kv_dtype or os.environ.get("KVFFI_KV_DTYPE")  # ours, not each worker's
-                choice = json.dumps([cache, kv_dtype or "float16", retrieval and vars(retrieval)], default=dtype_name)
+                choice = json.dumps(
+                    [cache, kv_dtype or "float16", retrieval and vars(retrieval)],
+                    default=dtype_name,
+                )
                 self._session.call("kvffi.disco.llama_cache", choice)
             return self.table["create_kv_cache"](*(Shape((size,)) for size in sizes))
 
