@@ -132,19 +132,27 @@ ffi::Tensor PagedKVCacheObj::AttentionShare(SeqId id) {
   return result;
 }
 
-void PagedKVCacheObj::BeginFill(SeqId id, int64_t count) {
+void PagedKVCacheObj::BeginFill(SeqId id, int64_t count, int64_t again) {
   Lock lock(mutex_);
   Sequence& seq = Claim(lock, id);
   CheckCommitted(id, seq);
   Growth growth = {&seq, CheckRange("the number of tokens", count, 0, kMaxTokens)};
-  seq.awaited_from = seq.length;
+  const int64_t from = seq.length - CheckRange("again", again, 0, count > 0 ? seq.length : 0);
   if (count > 0) pages_.Grow({&growth, 1}, Filling::kWhole);
   pages_.Confirm(growth);
+  if (again > 0) {  // only now, when the pages are known to be there
+    growth = {&seq, seq.length - from};
+    pages_.Truncate(seq, from);
+    pages_.Grow({&growth, 1}, Filling::kWhole);
+    pages_.Confirm(growth);
+  }
+  seq.awaited_from = from;
   seq.awaited_layers.assign(config_.num_layers, true);
 }
 
 void PagedKVCacheObj::FillLayer(SeqId id, int64_t layer,
-                                const std::function<void(const Pages&, const TokenRange&)>& write) {
+                                const std::function<void(const Pages&, const TokenRange&)>& write,
+                                bool done) {
   Lock lock(mutex_);
   Sequence& seq = Await(lock, id);
   CheckRange("layer", layer, 0, config_.num_layers - 1);
@@ -152,7 +160,7 @@ void PagedKVCacheObj::FillLayer(SeqId id, int64_t layer,
     Fail(Error::kRuntime, Name(id), " is not waiting for layer ", layer);
   }
   write(pages_, {seq, layer, seq.awaited_from, seq.length});
-  seq.awaited_layers[layer] = false;
+  seq.awaited_layers[layer] = !done;
 }
 
 void PagedKVCacheObj::FinishFill(SeqId id) {

@@ -37,11 +37,23 @@ void PagedKVCacheObj::CheckBatch(Ints ids, Ints lengths, std::optional<Ints> tre
   }
 }
 
+void PagedKVCacheObj::AwaitFills(Lock& lock, Ints ids) {
+  for (const int64_t id : ids) {
+    const Sequence& seq = Find(id);
+    if (!seq.link || seq.awaited_layers.empty()) continue;
+    std::shared_ptr<SequenceLink> link = seq.link;
+    lock.unlock();
+    std::exchange(link, nullptr)->AwaitFill(*this);
+    lock.lock();
+  }
+}
+
 void PagedKVCacheObj::BeginForward(Ints ids, Ints lengths, std::optional<Ints> tree) {
   CheckSameSize(ids, "lengths", lengths);
   if (ids.empty()) Fail(Error::kValue, "a step needs at least one sequence");
   Lock lock(mutex_);
   if (OwnsStep()) UndoStep();  // TVM's protocol has no other way to abandon a step
+  AwaitFills(lock, ids);
   while (step_.open || AnyInUseElsewhere(ids)) Wait(lock);
   CheckBatch(ids, lengths, tree);
   step_.growths.clear();
@@ -72,15 +84,28 @@ void PagedKVCacheObj::ZeroUnrunLayers(const Growth& growth) {
 }
 
 bool PagedKVCacheObj::EndForward() {
-  const Lock lock(mutex_);
+  std::vector<std::shared_ptr<SequenceLink>> links;
+  Lock lock(mutex_);
   if (!step_.open) return false;
   if (retriever_) retriever_->EndStep(/*keep=*/true);
   for (const Growth& growth : step_.growths) {
     ZeroUnrunLayers(growth);
     pages_.Confirm(growth);
     Settle(*growth.seq);
+    if (growth.seq->link) links.push_back(growth.seq->link);
   }
   CloseStep();
+  lock.unlock();
+  // The step stands whatever becomes of the transfers, and one that fails stops no other.
+  std::exception_ptr failure;
+  for (const auto& link : links) {
+    try {
+      link->StepEnded(*this);
+    } catch (...) {
+      if (!failure) failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
   return true;
 }
 

@@ -64,6 +64,13 @@ Rope& PagedKVCacheObj::RopeOf(int64_t layer) {
   return config_.window(layer) > 0 && local_rope_.mode() != RopeMode::kNone ? local_rope_ : rope_;
 }
 
+void PagedKVCacheObj::MarkAppended(int64_t layer) {
+  step_.appended[layer] = true;
+  for (const Growth& growth : step_.growths) {
+    if (growth.seq->link) growth.seq->link->Appended(pages_, *growth.seq, layer);
+  }
+}
+
 void PagedKVCacheObj::AppendRows(int64_t layer, HeadRows k, HeadRows v, TokenRope rope) {
   if (step_.appended[layer]) {
     Fail(Error::kRuntime, "layer ", layer, " has already run in this step; end the step first");
@@ -97,7 +104,7 @@ void PagedKVCacheObj::AppendAndAttend(int64_t layer, AttentionJob job, HeadRows 
   }
   AppendRows(layer, k, v, job.rope);
   AttendStored(layer, job, Step::Keys::kAll);
-  step_.appended[layer] = true;
+  MarkAppended(layer);
 }
 
 void PagedKVCacheObj::Attention(const AttentionCall& call, const TensorArg& k,
@@ -137,7 +144,7 @@ void PagedKVCacheObj::Append(int64_t layer, const TensorArg& k, const std::optio
   CheckLayer("appending", layer);
   const HeadRows keys = CheckRows(k, config_.num_kv_heads, config_.head_dim);
   AppendRows(layer, keys, CheckValues(v), {});
-  step_.appended[layer] = true;
+  MarkAppended(layer);
 }
 
 void PagedKVCacheObj::CrossAttention(const AttentionCall& call, Scope scope) {

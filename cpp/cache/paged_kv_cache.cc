@@ -19,6 +19,24 @@ CacheConfig Checked(CacheConfig config) {
   return config;
 }
 
+// Tells links that they are loose. Declare it before the lock, so that it does so afterwards.
+class LooseLinks {
+ public:
+  LooseLinks() = default;
+  LooseLinks(const LooseLinks&) = delete;
+  LooseLinks& operator=(const LooseLinks&) = delete;
+  ~LooseLinks() {
+    for (const auto& link : links_) link->Unlinked();
+  }
+
+  void TakeFrom(Sequence& seq) {
+    if (seq.link) links_.push_back(std::move(seq.link));
+  }
+
+ private:
+  std::vector<std::shared_ptr<SequenceLink>> links_;
+};
+
 }  // namespace
 
 PagedKVCacheObj::PagedKVCacheObj(CacheConfig config, Rope rope, Rope local_rope)
@@ -35,7 +53,11 @@ PagedKVCacheObj::PagedKVCacheObj(CacheConfig config, Rope rope, Rope local_rope)
   pages_.OnWrite([this](PageId page) { retriever_->Forget(page); });
 }
 
-PagedKVCacheObj::~PagedKVCacheObj() = default;
+PagedKVCacheObj::~PagedKVCacheObj() {
+  for (const auto& [id, seq] : sequences_) {
+    if (seq.link) seq.link->Unlinked();
+  }
+}
 
 std::string PagedKVCacheObj::Name(SeqId id) {
   return id.hidden ? "a held sequence" : Concat("sequence ", id.value);
@@ -105,11 +127,29 @@ int64_t PagedKVCacheObj::AddSequence(SeqId id, std::optional<Ints> tokens, std::
 }
 
 void PagedKVCacheObj::RemoveSequence(SeqId id) {
+  LooseLinks loose;
   Lock lock(mutex_);
   Sequence& seq = Await(lock, id);
   if (seq.user != nullptr) CheckIdle(id, seq);
+  loose.TakeFrom(seq);
   pages_.Release(seq);
   sequences_.erase(id);
+}
+
+void PagedKVCacheObj::Link(SeqId id, std::shared_ptr<SequenceLink> link) {
+  LooseLinks loose;
+  Lock lock(mutex_);
+  Sequence& seq = Await(lock, id);
+  if (seq.user != nullptr) CheckIdle(id, seq);
+  loose.TakeFrom(seq);
+  seq.link = std::move(link);
+}
+
+void PagedKVCacheObj::Unlink(SeqId id, const SequenceLink* link) {
+  LooseLinks loose;
+  const Lock lock(mutex_);
+  const auto found = sequences_.find(id);
+  if (found != sequences_.end() && found->second.link.get() == link) loose.TakeFrom(found->second);
 }
 
 void PagedKVCacheObj::Fork(SeqId parent, SeqId child, std::optional<int64_t> position) {
@@ -154,13 +194,16 @@ void PagedKVCacheObj::Publish(SeqId id, Ints tokens, std::string_view salt) {
 }
 
 void PagedKVCacheObj::Clear() {
+  LooseLinks loose;
   Lock lock(mutex_);
   if (OwnsStep()) UndoStep();
   const auto in_use = [](const auto& entry) { return !entry.first.hidden && entry.second.user; };
   while (std::ranges::any_of(sequences_, in_use)) Wait(lock);
   pages_.UnpublishAll();
   for (auto& [id, seq] : sequences_) {
-    if (!id.hidden) pages_.Release(seq);
+    if (id.hidden) continue;
+    loose.TakeFrom(seq);
+    pages_.Release(seq);
   }
   std::erase_if(sequences_, [](const auto& entry) { return !entry.first.hidden; });
 }

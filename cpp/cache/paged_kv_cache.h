@@ -76,6 +76,8 @@ class PagedKVCacheObj : public ffi::Object {
   void EnableWindow(SeqId id, int64_t size, int64_t sinks);
   void Publish(SeqId id, Ints tokens, std::string_view salt);
   void Clear();
+  void Link(SeqId id, std::shared_ptr<SequenceLink> link);  // in the place of any other
+  void Unlink(SeqId id, const SequenceLink* link);          // if the sequence still has that one
   SeqId NewHiddenId();
   bool Contains(SeqId id);
   int64_t Length(SeqId id);
@@ -113,9 +115,12 @@ class PagedKVCacheObj : public ffi::Object {
   void Write(SeqId id, const TensorArg& k, const std::optional<TensorArg>& v);
   // Tokens that come from elsewhere, a layer at a time. Until FinishFill the sequence can only be
   // filled or removed. `write` gets the range to pass to WriteTokens.
-  void BeginFill(SeqId id, int64_t count);
+  // The last `again` tokens that the sequence has are filled anew. A layer that comes in several
+  // pieces is `done` with the last.
+  void BeginFill(SeqId id, int64_t count, int64_t again = 0);
   void FillLayer(SeqId id, int64_t layer,
-                 const std::function<void(const Pages&, const TokenRange&)>& write);
+                 const std::function<void(const Pages&, const TokenRange&)>& write,
+                 bool done = true);
   void FinishFill(SeqId id);
 
   // Float32 [layer, token, query head]; undefined if the sequence has none.
@@ -162,6 +167,7 @@ class PagedKVCacheObj : public ffi::Object {
   void Settle(Sequence& seq) { pages_.Settle(seq, std::ssize(sequences_)); }
 
   void CheckBatch(Ints ids, Ints lengths, std::optional<Ints> tree);
+  void AwaitFills(Lock& lock, Ints ids);
   bool OwnsStep() const { return step_.open && step_.owner.lock() == ThisThread(); }
   void CheckStepOpen(const char* what) const;
   void ZeroUnrunLayers(const Growth& growth);
@@ -175,6 +181,7 @@ class PagedKVCacheObj : public ffi::Object {
   HeadRows CheckValues(const std::optional<TensorArg>& v) const;
   Rope& RopeOf(int64_t layer);
   void AppendAndAttend(int64_t layer, AttentionJob job, HeadRows k, HeadRows v);
+  void MarkAppended(int64_t layer);
   void AppendRows(int64_t layer, HeadRows k, HeadRows v, TokenRope rope);
   void AttendStored(int64_t layer, AttentionJob job, Step::Keys keys);
 

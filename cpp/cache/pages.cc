@@ -169,6 +169,7 @@ void Pages::ReleaseFrom(Sequence& seq, int64_t first_page) {
 void Pages::Truncate(Sequence& seq, int64_t length) {
   seq.tree.Shrink(std::max<int64_t>(0, length - seq.committed()));
   seq.length = length;
+  if (seq.link) seq.link->Truncated(length);
   seq.unsettled_from = std::min(seq.unsettled_from, length);
   seq.importance.resize(ImportanceUpTo(config_, seq, length));
   for (PageChoice& choice : seq.choices) {

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "cache/prefix_index.h"
+#include "cache/sequence_link.h"
 #include "cache/token_tree.h"
 
 namespace kvffi {
@@ -38,6 +40,7 @@ struct Sequence {
   // Tokens from `awaited_from` on were reserved for data from elsewhere, which these layers lack.
   int64_t awaited_from = 0;
   std::vector<bool> awaited_layers;
+  std::shared_ptr<SequenceLink> link;
 
   const void* user = nullptr;  // the thread whose step, save or load has it
 

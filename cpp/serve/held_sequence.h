@@ -33,6 +33,12 @@ class HeldSequenceObj : public ffi::Object {
     return id_;
   }
 
+  // Gives up the pages now, whoever still refers to this.
+  void Empty() const {
+    cache_->RemoveSequence(id_);
+    cache_->AddSequence(id_);
+  }
+
   // Whole pages, whoever else holds them.
   int64_t Bytes() const {
     const CacheConfig& config = cache_->config();

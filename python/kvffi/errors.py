@@ -17,6 +17,11 @@ class SnapshotError(ValueError):
     """A saved cache is damaged, or belongs to another model or setting."""
 
 
+@tvm_ffi.register_error
+class HandOffError(RuntimeError):
+    """A transfer was cancelled, replaced or lost, has expired, or went to another receiver."""
+
+
 class _OSErrorByNumber(OSError):
     """Turns C++'s "[Errno 2] ..." into the subclass that Python itself would raise."""
 

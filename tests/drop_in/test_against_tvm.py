@@ -15,7 +15,6 @@ needs_tvm_27 = pytest.mark.skipif(not tvm_cache.HAS_LAYER_WINDOW, reason="new in
 # These belong to the older cache of TVM, which has no pages.
 NOT_FOR_A_PAGED_CACHE = {"append", "array_clear", "array_popn", "create", "update", "view"}
 NOT_FOR_A_PAGED_CACHE |= {"window_override", "window_override_with_sinks"}
-NOT_YET = {"kv_cache_disagg_prepare_recv", "kv_cache_disagg_mark_send"}
 
 
 def test_every_cache_function_of_tvm_is_served():
@@ -24,7 +23,7 @@ def test_every_cache_function_of_tvm_is_served():
         n.removeprefix("vm.builtin.") for n in names if n.startswith("vm.builtin.") and "kv_" in n
     }
     ours = {n.removeprefix("kvffi.builtin.") for n in names if n.startswith("kvffi.builtin.")}
-    left_out = {"attention_kv_cache_" + name for name in NOT_FOR_A_PAGED_CACHE} | NOT_YET
+    left_out = {"attention_kv_cache_" + name for name in NOT_FOR_A_PAGED_CACHE}
     assert theirs - ours - left_out == {"paged_attention_kv_cache_create"}
 
 

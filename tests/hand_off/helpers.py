@@ -1,4 +1,9 @@
+import contextlib
+import os
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -37,3 +42,64 @@ def eventually(condition, timeout=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+def run_layers(cache, seq_id, tokens, after_layer=lambda layer: None):
+    """One step that appends `tokens`, as from `random_tokens`."""
+    with cache.forward([seq_id], [tokens.shape[2]]):
+        for layer, (k, v) in enumerate(zip(*tokens, strict=True)):
+            cache.attention(layer, k, k, v)
+            after_layer(layer)
+
+
+def stored_entries(store):
+    """How many entries the folder or the server holds, counted behind the store's back."""
+    if "://" in str(store):
+        import valkey
+
+        with valkey.Valkey.from_url(str(store)) as client:
+            return len(client.keys())
+    store.exists("anything")  # a folder has no process of its own to clear it
+    return len([*Path(str(store)).glob("*.ttl"), *Path(str(store)).glob("*.kv")])
+
+
+class Side:
+    """What one process has."""
+
+    def __init__(self, store, *, ttl=300, max_bytes=None, **options):
+        self.cache = make_cache(**options)
+        self.manager = kvffi.KvCacheManager(max_bytes=max_bytes)
+        self.transfer = kvffi.Transfer(store, manager=self.manager, ttl=ttl)
+
+    def push(self, key, count=37, seed=0, **options):
+        """Returns the keys and values as this side has them."""
+        self.cache.clear()
+        write_tokens(self.cache, 0, count, seed)
+        self.manager.bind_sequence(key, self.cache, 0, replace=True)
+        self.transfer.push(key, **options)
+        return read(self.cache, 0)
+
+    def pull(self, key, timeout=20, **options):
+        self.transfer.pull(key, cache=self.cache, timeout=timeout, **options)
+        self.manager.fork_sequence(key, 99)
+        try:
+            return read(self.cache, 99)
+        finally:
+            self.cache.remove_sequence(99)
+
+    def is_empty(self):
+        return self.cache.stats().used_pages == self.manager.stats().bytes == 0
+
+
+@contextlib.contextmanager
+def python(*arguments):
+    """Another process, which is killed at the end of the block."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    pipes["env"] = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)], **pipes
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.kill()

@@ -17,6 +17,8 @@ from .. import _ffi
 from .._arrays import Integers, integers
 from ..cache import CacheStats, PagedKVCache
 from ..errors import SnapshotError
+from ..stores import Location
+from ..transfer import Transfer
 from .session import Session
 from .worker import on_workers, rank
 
@@ -56,6 +58,10 @@ class _Part:
     def discard(self, seq_id: int) -> None:
         if seq_id in self.cache:
             self.cache.remove_sequence(seq_id)
+
+    def attach(self, location: str, receiver: int, ttl: float, timeout: float) -> None:
+        transfer = Transfer(location, ttl=ttl)
+        transfer.attach(self.cache, rank=receiver, worker=rank(), timeout=timeout)
 
     @staticmethod
     def _file(folder: str, generation: str) -> Path:
@@ -189,6 +195,12 @@ class ShardedCache:
             with contextlib.suppress(RuntimeError):  # the first error says that a worker is gone
                 self._run("step", "abort")
             raise
+
+    def attach_store(
+        self, location: Location, *, rank: int, ttl: float = 300.0, timeout: float = 60.0
+    ) -> None:
+        """`Transfer.attach` on every worker, each of which opens the store for itself."""
+        self._run("attach", os.fspath(location), rank, ttl, timeout)
 
     def save(
         self,

@@ -5,9 +5,12 @@ from __future__ import annotations
 import abc
 from typing import TypeAlias
 
+import tvm_ffi
+
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
 
+@tvm_ffi.register_error
 class StoreError(OSError):
     """A store is down, slow, full or refuses us. The message names it, without its password."""
 

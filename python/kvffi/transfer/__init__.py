@@ -1,0 +1,179 @@
+"""Moves the entries of a request cache between processes, through a store."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import tvm_ffi
+
+from .._arrays import Array, as_device
+from ..cache import PagedKVCache
+from ..request_cache import Key, KvCacheManager, PrefixKey, RequestKey, key_numbers
+from ..stores import Location, Store, open_store
+from ._disagg import Endpoint
+from ._protocol import Channel, Download, Patience
+from ._receiving import emptied_on_error, extras_of, receive, receive_sequence, receive_tensors
+from ._sending import CPU, SequenceRef, SequenceSender, call, send_tensors
+
+__all__ = ["Transfer"]
+
+
+class Transfer:
+    """Pushes a manager's entries to a store, and pulls those of other processes from it.
+
+    Sending a key again replaces what the store has under it. Calls may come from several threads.
+
+    Args:
+        store: A `Store`, or a location for `open_store`.
+        manager: Where keys are looked up and bound. By default, the process's own.
+        ttl: Seconds from the start of a send until the store drops it, collected or not.
+    """
+
+    def __init__(
+        self, store: Store | Location, *, manager: KvCacheManager | None = None, ttl: float = 300.0
+    ) -> None:
+        if not 0 < ttl < 1e9:
+            raise ValueError(f"ttl must be a positive number of seconds, but is {ttl}")
+        self.store = store if isinstance(store, Store) else open_store(store)
+        self.manager = KvCacheManager.default() if manager is None else manager
+        self._ttl = ttl
+
+    def _channel(self, key: Key) -> Channel:
+        kind = ("request", "prefix")[key_numbers(key)[0]]
+        return Channel(self.store, f"hand-off/{kind}/{key.model}/{key.id}", str(key))
+
+    def push(self, key: Key, *, start: int = 0, extras: Mapping[str, Array] | None = None) -> None:
+        """Stores what the key holds. The key stays bound here, so a push can be repeated.
+
+        Args:
+            start: Leaves out this many tokens, or bytes of each tensor, which the receiver has.
+            extras: Small arrays for `pull` to return, such as the prompt and its last logits.
+        """
+        content = self.manager._content(key)
+        if isinstance(content, tvm_ffi.Array):
+            return self.push_tensors(key, content, start=start, extras=extras)
+        cache = call("cache_of", content)
+        own = call("hold", cache, content, None)  # a sequence serves one transfer at a time
+        with emptied_on_error(own):
+            facts = call("describe", cache, own)
+            length = facts["length"] + facts["dropped"]
+            channel = self._channel(key)
+            sender = SequenceSender(channel, cache, own, start=start, length=length, ttl=self._ttl)
+            sender.finish(cache, extras)
+
+    def push_tensors(
+        self,
+        key: Key,
+        tensors: Iterable[Array],
+        *,
+        start: int = 0,
+        extras: Mapping[str, Array] | None = None,
+    ) -> None:
+        """As `push`, for contiguous arrays. Each is stored while a generator computes the next."""
+        if hasattr(tensors, "__dlpack__"):
+            raise TypeError("tensors must be a list of arrays, but is one array; pass [array]")
+        send_tensors(self._channel(key), tensors, start, extras, self._ttl)
+
+    @contextlib.contextmanager
+    def send(
+        self, key: Key, cache: PagedKVCache, seq_id: int, *, length: int, start: int = 0
+    ) -> Iterator[dict[str, Array]]:
+        """Stores a sequence's first `length` tokens as the block computes them, layer by layer.
+
+        Yields an empty dict, for the block to put extras in. The end of the block waits for the
+        store; an exception inside cancels the transfer.
+        """
+        channel = self._channel(key)
+        sender = SequenceSender(channel, cache, seq_id, start=start, length=length, ttl=self._ttl)
+        extras: dict[str, Array] = {}
+        try:
+            sender.follow_steps()
+            yield extras
+        except BaseException:
+            sender.cancel(cache)
+            raise
+        sender.finish(cache, extras)
+
+    def cancel(self, key: Key) -> bool:
+        """Removes a key from the store, and tells whether that was before anyone had taken it.
+
+        Any process may. A sender or receiver that is still at work raises `HandOffError`.
+        """
+        return self._channel(key).cancel()
+
+    def pull(
+        self,
+        key: Key,
+        *,
+        cache: PagedKVCache | None = None,
+        prefix: Key | int | None = None,
+        device: tvm_ffi.Device | str | None = None,
+        timeout: float = 60.0,
+        replace: bool = False,
+    ) -> dict[str, tvm_ffi.Tensor]:
+        """Waits for a key, binds it in the manager, and returns the sender's extras.
+
+        A request goes to exactly one receiver, and a prefix stays in the store. A pull that raises
+        leaves nothing here, and can be tried again.
+
+        Args:
+            cache: Where a sequence's pages go.
+            prefix: The key, or the sequence of `cache`, that has what the sender left out.
+            device: Where bytes go. By default, the CPU.
+            timeout: Seconds after which waiting for the sender raises `TimeoutError`.
+        """
+        if not replace and key in self.manager:
+            raise ValueError(f"{key} is already bound; release it, or pass replace=True")
+        target = as_device(device) or CPU
+
+        def use(download: Download) -> dict[str, tvm_ffi.Tensor]:
+            content = self._receive(download, cache, prefix, target)
+            with emptied_on_error(content):
+                if isinstance(key, PrefixKey):
+                    self.manager._put(key, content, replace)
+                    return extras_of(download)
+                with download.consuming():
+                    self.manager._put(key, content, replace)
+            download.tidy()
+            return extras_of(download)
+
+        return receive(self._channel(key), timeout, use)
+
+    def _receive(
+        self,
+        download: Download,
+        cache: PagedKVCache | None,
+        prefix: Key | int | None,
+        device: tvm_ffi.Device,
+    ) -> list[tvm_ffi.Tensor] | SequenceRef:
+        known: Any = prefix
+        if isinstance(prefix, RequestKey | PrefixKey):
+            known = self.manager._content(prefix)
+        wants_bytes = download.head.text("content") == "hand-off of bytes"
+        holds = f"{download.head.name} holds {'bytes' if wants_bytes else 'a sequence'}"
+        if known is not None and isinstance(known, tvm_ffi.Array) != wants_bytes:
+            raise TypeError(f"{holds}, and so must its prefix")
+        if (cache is None) != wants_bytes:
+            raise TypeError(f"{holds}; pull it {'without' if wants_bytes else 'with'} cache=")
+        if cache is None:
+            return receive_tensors(download, list(known or ()), device)
+        return receive_sequence(download, cache, known)
+
+    def attach(
+        self, cache: PagedKVCache, *, rank: int, worker: int = 0, timeout: float = 60.0
+    ) -> None:
+        """Makes TVM's `kv_cache_disagg_prepare_recv` and `mark_send` work on a cache.
+
+        Args:
+            rank: What senders pass as `recver_pe_offset` to reach this cache.
+            worker: In a model that is split, which part this is. Each sends to its equal.
+            timeout: How long `begin_forward` waits for a sequence's tokens.
+        """
+        Patience(timeout)  # checks it
+        if min(rank := operator.index(rank), worker := operator.index(worker)) < 0:
+            raise ValueError(f"rank and worker must not be negative, but are {rank} and {worker}")
+        endpoint = Endpoint(self.store, rank, worker, self._ttl, timeout)
+        call("attach", cache, endpoint.prepare_recv, endpoint.mark_send)
