@@ -96,9 +96,7 @@ def python(*arguments):
     """Another process, which is killed at the end of the block."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     pipes["env"] = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    with subprocess.Popen(
-        [sys.executable, *map(str, arguments)], **pipes
-    ) as child:
+    with subprocess.Popen([sys.executable, *map(str, arguments)], **pipes) as child:
         try:
             yield child
         finally:

@@ -32,11 +32,6 @@ def pair(store, timeout=20, **options):
     return caches
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return kvffi.open_store(tmp_path / "store")
-
-
 def assert_same_after_a_step(sender, receiver):
     for cache in (sender, receiver):
         run_layers(cache, 0, random_tokens(1, seed=9))

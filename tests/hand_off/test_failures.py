@@ -46,11 +46,6 @@ side.pull(kvffi.RequestKey(7))
 """
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return kvffi.open_store(tmp_path / "store")
-
-
 def test_an_abandoned_hand_off(store):
     """Two of three parts arrive: decoding raises, cancelling frees all, the late one is refused."""
     sender, receiver = Side(store), Side(store)

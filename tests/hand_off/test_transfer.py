@@ -29,11 +29,6 @@ KEY, PREFIX = RequestKey(2**64 - 1, 3), PrefixKey(2**64 - 1, 3)
 STORAGE = ["float16", "q8", ("q8", "q4")]
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return kvffi.open_store(tmp_path / "store")
-
-
 @pytest.mark.parametrize("kv_dtype", STORAGE)
 def test_a_request_arrives_exactly_and_once(store, kv_dtype):
     sender, receiver = Side(store, kv_dtype=kv_dtype), Side(store, kv_dtype=kv_dtype, page_size=32)
@@ -225,7 +220,6 @@ def test_a_large_part_goes_in_several_entries(folder, monkeypatch, entry_bytes):
     assert stored_entries(folder) == 0
 
 
-@pytest.mark.threads
 def test_of_racing_receivers_exactly_one_gets_a_request(store):
     sender, receivers = Side(store), [Side(store) for _ in range(4)]
     together, take = threading.Barrier(4, timeout=20), _protocol.Download.consuming

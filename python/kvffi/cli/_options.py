@@ -47,6 +47,29 @@ def size(text: str) -> int:
     return int(Fraction(number) * base ** " kmgt".index(prefix.lower() or " "))
 
 
+def add_prompt(parser: argparse.ArgumentParser) -> None:
+    """Add the prompt and ``--file``."""
+    add = parser.add_argument
+    add("prompt", nargs="?", default="", metavar="PROMPT")
+    add("--file", help="a text to put before the prompt; - for standard input")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """Add ``--model``."""
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (%(default)s)"
+    )
+
+
+def add_sampling(parser: argparse.ArgumentParser) -> None:
+    """Add the options that shape an answer."""
+    add, number = parser.add_argument, whole_number
+    add("--max-tokens", type=number(1), default=512, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, greedy")
+    add("--top-p", type=float, default=1.0, metavar="P", help="default: 1")
+    add("--seed", type=number(0), metavar="N", help="makes sampling repeatable")
+
+
 def add_threads(parser: argparse.ArgumentParser) -> None:
     """Add ``--threads``."""
     parser.add_argument(

@@ -24,13 +24,9 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     add, number = parser.add_argument, _options.whole_number
-    add("prompt", nargs="?", default="", metavar="PROMPT")
-    add("--file", help="a text to put before the prompt; - for standard input")
-    add("--model", default=_options.DEFAULT_MODEL, help="a hub name or a folder (%(default)s)")
-    add("--max-tokens", type=number(1), default=512, metavar="N", help="default: %(default)s")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, greedy")
-    add("--top-p", type=float, default=1.0, metavar="P", help="default: 1")
-    add("--seed", type=number(0), metavar="N", help="makes sampling repeatable")
+    _options.add_prompt(parser)
+    _options.add_model(parser)
+    _options.add_sampling(parser)
     _options.add_threads(parser)
     add("--cache", type=str.lower, choices=("kvffi", "tvm"), default="kvffi", help="whose cache")
     add("--kv-dtype", type=_options.kv_dtype, metavar="TYPE", help="float16, q8, q4 or as q8,q4")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from ..stores import PrefixStore
 from .model import Model
-from .sampling import Sampler
+from .sampling import Floats, Sampler
 from .speculation import Speculator
 
 
@@ -48,12 +48,14 @@ def generate(
     speculator: Speculator | None = None,
     stop_tokens: set[int] | None = None,
     prefixes: PrefixStore | None = None,
+    prefilled: Callable[[int], Floats] | None = None,
     report: Report | None = None,
 ) -> Generator[int, None, None]:
     """Yield the answer's tokens, starting from the longest prefix that the cache still has.
 
     However it ends, the sequence is removed and its full pages stay for later prompts. With
-    `prefixes`, they also go to a store and come from it.
+    `prefixes`, they also go to a store and come from it. `prefilled` is for a prompt computed
+    elsewhere: it starts the given sequence on all of it, and returns the last logits.
     """
     check_prompt(model, prompt)
     if max_tokens < 1:
@@ -66,8 +68,12 @@ def generate(
     try:
         started = time.perf_counter()
         report.prompt_tokens = len(prompt)
-        report.reused_tokens = tiers.add_sequence(sequence, tokens=tokens)
-        new = [sampler.sample(model.extend(sequence, tokens[report.reused_tokens :]))]
+        if prefilled is None:
+            report.reused_tokens = tiers.add_sequence(sequence, tokens=tokens)
+            logits = model.extend(sequence, tokens[report.reused_tokens :])
+        else:
+            report.reused_tokens, logits = len(prompt), prefilled(sequence)
+        new = [sampler.sample(logits)]
         report.prefill_seconds = time.perf_counter() - started
         tiers.publish(sequence, tokens)
         while True:

@@ -14,7 +14,7 @@ from ..cache import PagedKVCache
 from ..request_cache import Key, KvCacheManager, PrefixKey, RequestKey, key_numbers
 from ..stores import Location, Store, open_store
 from ._disagg import Endpoint
-from ._protocol import Channel, Download, Patience
+from ._protocol import Channel, Download, Patience, Record, as_bytes
 from ._receiving import emptied_on_error, extras_of, receive, receive_sequence, receive_tensors
 from ._sending import CPU, SequenceRef, SequenceSender, call, send_tensors
 
@@ -161,6 +161,12 @@ class Transfer:
         if cache is None:
             return receive_tensors(download, list(known or ()), device)
         return receive_sequence(download, cache, known)
+
+    def _storage_of(self, key: Key, timeout: float) -> tuple[str, str]:
+        """Waits for a sequence's sender to begin, and tells how it stores keys and values."""
+        head = Download(self._channel(key), Patience(timeout)).head
+        identity = Record.unpack(bytes(as_bytes(head.tensor("identity"))), head.name)
+        return identity.text("k_dtype"), identity.text("v_dtype")
 
     def attach(
         self, cache: PagedKVCache, *, rank: int, worker: int = 0, timeout: float = 60.0
