@@ -28,8 +28,9 @@ target_include_directories(kvffi_options INTERFACE cpp)
 target_compile_options(kvffi_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;$<$<BOOL:${KVFFI_WERROR}>:-Werror>>")
 if(KVFFI_SANITIZE)
+  # These follow a target's own options, so -O1 wins.
   target_compile_options(kvffi_options INTERFACE
-    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${KVFFI_SANITIZE};-fno-sanitize-recover=all;-g1;-Og>")
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${KVFFI_SANITIZE};-fno-sanitize-recover=all;-g1;-O1>")
   target_link_options(kvffi_options INTERFACE "-fsanitize=${KVFFI_SANITIZE}")
 endif()
 
@@ -52,8 +53,7 @@ function(kvffi_add_kernels isa)
   add_library(kvffi_${isa} OBJECT cpp/kernels/isa/table.cc)
   target_link_libraries(kvffi_${isa} PRIVATE kvffi_options)
   target_compile_definitions(kvffi_${isa} PRIVATE KVFFI_ISA=${isa} KVFFI_ISA_${upper})
-  target_compile_options(kvffi_${isa} PRIVATE
-    $<$<NOT:$<BOOL:${KVFFI_SANITIZE}>>:-O3> -ffp-contract=fast ${ARGN})
+  target_compile_options(kvffi_${isa} PRIVATE -O3 -ffp-contract=fast ${ARGN})
   target_link_libraries(kvffi PRIVATE kvffi_${isa})
 endfunction()
 

@@ -5,8 +5,8 @@ BIN := $(abspath $(VENV))/bin
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 EXTRAS := llm,valkey,disco
 CXX_FILES = $(shell find cpp tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
-# All but the tests that run other programs: compilers, emulators, pip, workers.
-SANITIZE_ARGS ?= $(addprefix --ignore=tests/,cuda disco kernels test_install.py)
+# All but the tests that run other programs: compilers, emulators, workers.
+SANITIZE_ARGS ?= $(addprefix --ignore=tests/,cuda disco kernels)
 THREAD_TESTS := tests/cache tests/hand_off
 CLANG ?= clang++
 FUZZ_SECONDS ?= 600

@@ -152,18 +152,26 @@ int64_t OwnThreads() {
   return threads;
 }
 
+// Left to itself, TVM takes half the cores of an x86. Where that is one, it has no workers for ours
+// to compete with, and asking it would start its pool, which pins this thread to one core.
+bool TvmRunsSerially() {
+#if defined(__x86_64__)
+  static const bool few_cores = std::thread::hardware_concurrency() < 4;
+  return few_cores && std::getenv("TVM_NUM_THREADS") == nullptr &&
+         std::getenv("OMP_NUM_THREADS") == nullptr;
+#else
+  return false;
+#endif
+}
+
 // The size of TVM's pool for this thread, or 0 to use our own. TVM's workers spin, so a second pool
 // beside them is many times slower.
 int64_t TvmThreads() {
-  static const bool wanted = (FindTvmThreadPool(), RequestedThreads("KVFFI_NUM_THREADS") == 0);
-  if (!wanted || forked || tvm_launch == nullptr) return 0;
+  static const bool own = (FindTvmThreadPool(), RequestedThreads("KVFFI_NUM_THREADS") > 0);
+  if (own || forked || tvm_launch == nullptr || TvmRunsSerially()) return 0;
   static const auto* const size =
       new tvm::ffi::Function(tvm::ffi::Function::GetGlobalRequired("runtime.NumThreads"));
-  const auto threads = (*size)().cast<int64_t>();
-  // Left to itself TVM takes half the cores. Where that is one, it has no workers to compete with.
-  static const bool chosen =
-      std::getenv("TVM_NUM_THREADS") != nullptr || std::getenv("OMP_NUM_THREADS") != nullptr;
-  return threads == 1 && !chosen ? 0 : threads;
+  return (*size)().cast<int64_t>();
 }
 
 Pool& OwnPool() {

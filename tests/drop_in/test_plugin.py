@@ -53,6 +53,19 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
     assert run_python(code, TVM_NUM_THREADS="2", PYTHONWARNINGS="ignore") == "1.0 False\n1\n"
 
 
+@pytest.mark.skipif(os.cpu_count() >= 4, reason="here TVM has workers of its own")
+def test_every_core_is_used_where_tvm_would_take_one(monkeypatch):
+    for variable in ("TVM_NUM_THREADS", "OMP_NUM_THREADS", "KVFFI_NUM_THREADS"):
+        monkeypatch.delenv(variable, raising=False)
+    code = """
+import os, tvm
+cores = os.sched_getaffinity(0)
+threads = int(tvm.get_global_func("kvffi.build_info")()["threads"])
+print(threads == len(cores), os.sched_getaffinity(0) == cores)
+"""
+    assert run_python(code) == "True True\n"
+
+
 def test_install_lasts_as_long_as_asked(monkeypatch):
     assert not isinstance(create(), kvffi.PagedKVCache)
     monkeypatch.setenv("KVFFI_KV_DTYPE", "Q8,q4")
