@@ -21,7 +21,7 @@ export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
 export CCACHE_BASEDIR ?= $(CURDIR)
 endif
 
-.PHONY: bench build demo test sanitize fuzz lint format clean
+.PHONY: bench build demo test sanitize sanitize-memory sanitize-threads fuzz lint format clean
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -57,9 +57,13 @@ under = KVFFI_LIBRARY=build/$(1)/libkvffi.so ASAN_OPTIONS=detect_leaks=0:allocat
 	LD_PRELOAD="$$($(CXX) -print-file-name=$(2)) $$($(CXX) -print-file-name=libstdc++.so)" \
 	setarch -R $(BIN)/python -m pytest -q --capture=sys
 
-sanitize: build
+sanitize: sanitize-memory sanitize-threads
+
+sanitize-memory: build
 	$(call sanitized,address,address$(comma)undefined)
 	$(call under,address,libasan.so) $(SANITIZE_ARGS)
+
+sanitize-threads: build
 	$(call sanitized,thread,thread)
 	$(call under,thread,libtsan.so) -m threads $(THREAD_TESTS)
 

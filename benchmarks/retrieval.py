@@ -71,7 +71,7 @@ def quality(budgets: list[int], anchors: list[str], chart: Path | None) -> None:
         return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
     def divergence(name: str, budget: int) -> float:
-        options = {"latest": budget - 16} if name == "latest" else {"anchor": name}
+        options = {"latest": budget - 31} if name == "latest" else {"anchor": name}
         rows = log_probabilities(Retrieval(budget=budget, **options))
         return float((np.exp(exact) * (exact - rows)).sum() / DECODED)
 

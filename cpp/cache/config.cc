@@ -16,7 +16,8 @@ void CheckRetrieval(const RetrievalConfig& retrieval, int64_t page_size) {
   CheckRange("anchor_tokens", retrieval.anchor_tokens, 1, kMaxPageSize);
   CheckRange("token_step", retrieval.token_step, 1, kMaxTokens);
   CheckRange("layer_step", retrieval.layer_step, 1, kMaxTokens);
-  const int64_t always = RoundUp(retrieval.first, page_size) + RoundUp(retrieval.latest, page_size);
+  const int64_t always =
+      (retrieval.FirstPages(page_size) + retrieval.LatestPages(page_size)) * page_size;
   if (retrieval.budget < always) {
     Fail(Error::kValue, "budget is ", retrieval.budget, " tokens, but the first and latest pages, ",
          "which are always read, hold ", always, "; raise it, or lower first or latest");

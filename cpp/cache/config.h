@@ -24,6 +24,10 @@ struct RetrievalConfig {
   int64_t layer_step = 1;
   bool measure = false;
 
+  int64_t FirstPages(int64_t page_size) const { return CeilDiv(first, page_size); }
+  // The last page may hold a single token.
+  int64_t LatestPages(int64_t page_size) const { return CeilDiv(latest - 1, page_size) + 1; }
+
   // A mean spreads one key's logit over its page, so the votes of such anchors are sharpened.
   float sharpness() const { return anchor == Anchor::kMean ? 4 : 1; }
 };

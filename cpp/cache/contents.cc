@@ -5,12 +5,12 @@
 
 namespace kvffi {
 
-void PagedKVCacheObj::Inspect(SeqId id, int64_t begin, int64_t end,
+void PagedKVCacheObj::Inspect(SeqId id, int64_t begin, std::optional<int64_t> given_end,
                               const std::function<void(const Pages&, const Sequence&)>& read) {
   Lock lock(mutex_);
   const Sequence& seq = Await(lock, id);
   if (seq.user == nullptr) CheckIdle(id, seq);
-  CheckRange("end", end, 0, seq.length);
+  const int64_t end = CheckRange("end", given_end.value_or(seq.length), 0, seq.length);
   CheckRange("start", begin, 0, end);
   for (const Growth& growth : step_.growths) {
     if (step_.open && growth.seq == &seq && end > growth.old_length) ZeroUnrunLayers(growth);
@@ -20,10 +20,10 @@ void PagedKVCacheObj::Inspect(SeqId id, int64_t begin, int64_t end,
 
 std::pair<ffi::Tensor, ffi::Tensor> PagedKVCacheObj::Read(SeqId id, int64_t begin,
                                                           std::optional<int64_t> end) {
-  const int64_t stop = end ? *end : Length(id);
   ffi::Tensor k;
   ffi::Tensor v;
-  Inspect(id, begin, stop, [&](const Pages& pages, const Sequence& seq) {
+  Inspect(id, begin, end, [&](const Pages& pages, const Sequence& seq) {
+    const int64_t stop = end.value_or(seq.length);
     const auto allocate = [&](int64_t dim) {
       return EmptyTensor({config_.num_layers, stop - begin, config_.num_kv_heads, dim},
                          ToDLDataType(config_.dtype));

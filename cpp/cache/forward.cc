@@ -48,10 +48,14 @@ void PagedKVCacheObj::AwaitFills(Lock& lock, Ints ids) {
   }
 }
 
-void PagedKVCacheObj::BeginForward(Ints ids, Ints lengths, std::optional<Ints> tree) {
+void PagedKVCacheObj::BeginForward(Ints ids, Ints lengths, std::optional<Ints> tree,
+                                   int64_t scope) {
   CheckSameSize(ids, "lengths", lengths);
   if (ids.empty()) Fail(Error::kValue, "a step needs at least one sequence");
   Lock lock(mutex_);
+  if (OwnsStep() && scope != kNoScope && step_.scope != kNoScope) {
+    Fail(Error::kRuntime, "this thread already has a forward step open on the cache; end it first");
+  }
   if (OwnsStep()) UndoStep();  // TVM's protocol has no other way to abandon a step
   AwaitFills(lock, ids);
   while (step_.open || AnyInUseElsewhere(ids)) Wait(lock);
@@ -66,14 +70,15 @@ void PagedKVCacheObj::BeginForward(Ints ids, Ints lengths, std::optional<Ints> t
   }
   step_.open = true;
   ++step_.serial;
+  step_.scope = scope;
   step_.owner = ThisThread();
   // Keys that were rotated before they were stored keep their positions when a window slides.
   step_.Plan(config_.num_layers, /*count_dropped=*/rope_.mode() == RopeMode::kNormal);
 }
 
 void PagedKVCacheObj::CheckStepOpen(const char* what) const {
-  if (step_.open) return;
-  Fail(Error::kRuntime, what, " needs an open forward step; begin one first");
+  if (step_.open && (step_.scope == kNoScope || OwnsStep())) return;
+  Fail(Error::kRuntime, what, " needs an open forward step on this thread; begin one first");
 }
 
 void PagedKVCacheObj::ZeroUnrunLayers(const Growth& growth) {
@@ -83,10 +88,10 @@ void PagedKVCacheObj::ZeroUnrunLayers(const Growth& growth) {
   }
 }
 
-bool PagedKVCacheObj::EndForward() {
+bool PagedKVCacheObj::EndForward(int64_t scope) {
   std::vector<std::shared_ptr<SequenceLink>> links;
   Lock lock(mutex_);
-  if (!step_.open) return false;
+  if (!step_.open || step_.scope != scope) return false;
   if (retriever_) retriever_->EndStep(/*keep=*/true);
   for (const Growth& growth : step_.growths) {
     ZeroUnrunLayers(growth);
@@ -109,9 +114,9 @@ bool PagedKVCacheObj::EndForward() {
   return true;
 }
 
-void PagedKVCacheObj::AbortForward() {
+void PagedKVCacheObj::AbortForward(int64_t scope) {
   const Lock lock(mutex_);
-  if (OwnsStep()) UndoStep();
+  if (step_.open && step_.scope == scope && (scope != kNoScope || OwnsStep())) UndoStep();
 }
 
 void PagedKVCacheObj::UndoStep() {

@@ -157,16 +157,17 @@ void RegisterSequences() {
 void RegisterSteps() {
   ffi::reflection::GlobalDef()
       .def("kvffi.cache.begin_forward",
-           [](Cache cache, const Shape& ids, const Shape& lengths,
-              const ffi::Optional<Shape>& tree) {
-             cache->BeginForward(AsInts(ids), AsInts(lengths), AsInts(tree));
+           [](Cache cache, const Shape& ids, const Shape& lengths, const ffi::Optional<Shape>& tree,
+              int64_t scope) {
+             cache->BeginForward(AsInts(ids), AsInts(lengths), AsInts(tree), scope);
            })
       .def("kvffi.cache.end_forward",
-           [](Cache cache) {
-             if (!cache->EndForward())
-               Fail(Error::kRuntime, "there is no open forward step to end");
+           [](Cache cache, int64_t scope) {
+             if (!cache->EndForward(scope))
+               Fail(Error::kRuntime, "the forward step is no longer open");
            })
-      .def("kvffi.cache.abort_forward", [](Cache cache) { cache->AbortForward(); })
+      .def("kvffi.cache.abort_forward",
+           [](Cache cache, int64_t scope) { cache->AbortForward(scope); })
       .def("kvffi.cache.commit",
            [](Cache cache, const Shape& ids, const Shape& leaves) {
              cache->Commit(AsInts(ids), AsInts(leaves));

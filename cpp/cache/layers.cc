@@ -14,14 +14,6 @@ float CheckScale(double scale) {
   Fail(Error::kValue, "scale must be finite, but is ", scale);
 }
 
-// Each query is read before its own result is written, so only a shifted overlap does harm.
-void CheckOutput(const TensorArg& out, const TensorArg& q) {
-  out.Writable();
-  if (out.data() != q.data() || !std::ranges::equal(out.view().strides(), q.view().strides())) {
-    out.Apart(q);
-  }
-}
-
 }  // namespace
 
 void PagedKVCacheObj::CheckLayer(const char* what, int64_t layer) const {
@@ -52,7 +44,7 @@ AttentionJob PagedKVCacheObj::CheckCall(const AttentionCall& call, int64_t heads
                       .scale = CheckScale(call.scale),
                       .q = CheckRows(call.q, config_.num_qo_heads, k_dim),
                       .out = CheckRows(call.out, config_.num_qo_heads, v_dim)};
-  CheckOutput(call.out, call.q);
+  call.out.Writable().ApartOrSame(call.q);
   if (call.lse) {
     call.lse->OnCpu().Type(kFloat32).Shape({step_.num_tokens(), config_.num_qo_heads}).Contiguous();
     job.lse = call.lse->Apart(call.q).Apart(call.out).data<float>();
@@ -125,7 +117,7 @@ void PagedKVCacheObj::FusedAttention(const AttentionCall& call) {
   call.q.OnCpu().Type(config_.dtype).Shape({kAnySize, heads + 2 * config_.num_kv_heads, dim});
   CheckRange("the number of rows in qkv", call.q.size(0), step_.num_tokens(), INT64_MAX);
   call.out.OnCpu().Type(config_.dtype).Shape({call.q.size(0), heads, dim});
-  CheckOutput(call.out, call.q);
+  call.out.Writable().ApartOrSame(call.q);
   const HeadRows fused = HeadRows::Of(call.q.ContiguousRows());
   const AttentionJob job = {.spans = step_.spans,
                             .num_heads = config_.num_kv_heads,

@@ -86,9 +86,12 @@ class PagedKVCacheObj : public ffi::Object {
   void set_model_id(std::string id);
 
   // forward.cc: steps.
-  void BeginForward(Ints ids, Ints lengths, std::optional<Ints> tree);
-  bool EndForward();    // whether a step was open
-  void AbortForward();  // undoes this thread's step, if it has one
+  // A caller that is sure to end or abort its step gives a `scope` that no other uses. Such a step
+  // serves its own thread only, and no other scope replaces it. Without one, as in TVM's protocol,
+  // any thread may run and end the step.
+  void BeginForward(Ints ids, Ints lengths, std::optional<Ints> tree, int64_t scope = kNoScope);
+  bool EndForward(int64_t scope = kNoScope);  // whether such a step was open
+  void AbortForward(int64_t scope = kNoScope);
   void Commit(Ints ids, Ints leaves);
   ffi::Tensor QueryPositions();
 
@@ -110,7 +113,7 @@ class PagedKVCacheObj : public ffi::Object {
   // contents.cc: keys and values as stored, as [layer, token, KV head, channel].
   std::pair<ffi::Tensor, ffi::Tensor> Read(SeqId id, int64_t begin, std::optional<int64_t> end);
   // Calls read(pages, seq), with the cache locked, once tokens [begin, end) can be read.
-  void Inspect(SeqId id, int64_t begin, int64_t end,
+  void Inspect(SeqId id, int64_t begin, std::optional<int64_t> end,
                const std::function<void(const Pages&, const Sequence&)>& read);
   void Write(SeqId id, const TensorArg& k, const std::optional<TensorArg>& v);
   // Tokens that come from elsewhere, a layer at a time. Until FinishFill the sequence can only be

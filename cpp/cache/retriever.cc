@@ -80,8 +80,8 @@ Retriever::Retriever(const Pages& pages, const RetrievalConfig& settings)
     : pages_(pages),
       config_(pages.config()),
       settings_(settings),
-      first_pages_(CeilDiv(settings.first, config_.page_size)),
-      latest_pages_(CeilDiv(settings.latest, config_.page_size)),
+      first_pages_(settings.FirstPages(config_.page_size)),
+      latest_pages_(settings.LatestPages(config_.page_size)),
       num_picks_(settings.budget / config_.page_size - first_pages_ - latest_pages_),
       anchors_(pages, settings) {}
 
@@ -169,6 +169,9 @@ void Retriever::ListPages(const Sequence& seq, PageChoice& choice) const {
 void Retriever::AttendSparsely(int64_t layer, AttentionJob job, Sequence& seq) {
   seq.choices.resize(config_.num_layers);
   PageChoice& choice = seq.choices[layer];
+  if (num_replaced_ == replaced_.size()) replaced_.emplace_back();
+  replaced_[num_replaced_].second = choice;
+  replaced_[num_replaced_++].first = &choice;
   if (const PageChoice* reused = Reusable(layer, seq)) {
     choice.length = reused->length;
     choice.picks = reused->picks;
@@ -266,6 +269,10 @@ void Retriever::EndStep(bool keep) {
     gain.seq->importance[gain.at] += gain.weight;
   }
   gains_.clear();
+  while (num_replaced_ > 0) {
+    auto& [choice, earlier] = replaced_[--num_replaced_];
+    if (!keep) std::swap(*choice, earlier);
+  }
 }
 
 }  // namespace kvffi

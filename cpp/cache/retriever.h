@@ -15,7 +15,7 @@ class Retriever {
   // In place of RunAttention over all that the layer holds. `growths` matches job.spans.
   void Attend(int64_t layer, AttentionJob job, std::span<const Growth> growths);
 
-  // The importance that a step's attention gave out counts only if the step is kept.
+  // A step's choices, and the importance that it gave out, count only if the step is kept.
   void EndStep(bool keep);
 
   // How many make a choice of their own.
@@ -50,6 +50,9 @@ class Retriever {
   Scratch log_sums_;
   Scratch queries_;
   std::vector<Gain> gains_;
+  // What this step's choices replaced. Entries are reused, so that they allocate nothing.
+  std::vector<std::pair<PageChoice*, PageChoice>> replaced_;
+  size_t num_replaced_ = 0;
 };
 
 }  // namespace kvffi

@@ -12,10 +12,13 @@ namespace kvffi {
 // Lives as long as the thread that calls it, and so tells threads apart.
 const std::shared_ptr<const void>& ThisThread();
 
+inline constexpr int64_t kNoScope = 0;
+
 // Its vectors are reused from step to step, so that decoding allocates nothing.
 struct Step {
   bool open = false;
   uint64_t serial = 0;
+  int64_t scope = kNoScope;
   std::weak_ptr<const void> owner;
 
   // For each sequence.

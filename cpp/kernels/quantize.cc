@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -59,10 +60,26 @@ bool FindRanges(const float* source, Side side, int64_t dim, Range* ranges) {
   return poison[0] + poison[1] + poison[2] + poison[3] == 0;
 }
 
+// Copies a record, with a finite token in the place of each that is not. Returns a bit for those.
+uint32_t ReplaceLostTokens(const float* source, Side side, int64_t padded, float* target) {
+  const int64_t stride = side == Side::kKey ? 1 : kTileTokens;  // from one token to the next
+  uint32_t lost = 0;
+  for (int64_t i = 0; i < padded * kTileTokens; ++i) {
+    if (!std::isfinite(source[i])) lost |= 1U << i / stride % kTileTokens;
+  }
+  const int64_t sound = std::countr_one(lost);
+  for (int64_t i = 0; i < padded * kTileTokens; ++i) {
+    const int64_t token = i / stride % kTileTokens;
+    const int64_t from = (lost >> token & 1) != 0 ? i + (sound - token) * stride : i;
+    target[i] = sound < kTileTokens ? source[from] : 0;
+  }
+  return lost;
+}
+
 // Offsets round down and scales round up, so that the grid still spans each range.
 QuantUnits ChooseGrid(const Range* ranges, int64_t count, float levels, int16_t* scales,
                       int16_t* offsets) {
-  QuantUnits units = {kTiny, kTiny};
+  QuantUnits units = {kTiny, kTiny, 0};
   for (int64_t i = 0; i < count; ++i) {
     units.offset = std::max(units.offset, std::abs(ranges[i].low) / kInt16Max);
   }
@@ -91,13 +108,17 @@ void Quantize(const float* source, Side side, int64_t dim, Dtype type, std::byte
   std::memset(record, 0, RecordBytes(type, side, padded));
 
   std::array<Range, kMaxDim> ranges;
+  std::array<float, kMaxDim * kTileTokens> finite;
+  uint32_t lost_tokens = 0;
   if (!FindRanges(source, side, dim, ranges.data())) {
-    units.scale = units.offset = std::numeric_limits<float>::quiet_NaN();
-    return;
+    lost_tokens = ReplaceLostTokens(source, side, padded, finite.data());
+    source = finite.data();
+    FindRanges(source, side, dim, ranges.data());
   }
   const int bits = CodeBits(type);
   const auto levels = static_cast<float>((1 << bits) - 1);
   units = ChooseGrid(ranges.data(), count, levels, scales, offsets);
+  units.lost_tokens = lost_tokens;
 
   const int64_t line_rows = 32 / bits;
   for (int64_t row = 0; row < padded; ++row) {

@@ -6,8 +6,7 @@
 
 namespace kvffi {
 
-// From a float32 record with `dim` channels before padding. A record with an entry that is not
-// finite reads back as NaN.
+// From a float32 record with `dim` channels before padding.
 void Quantize(const float* source, Side side, int64_t dim, Dtype type, std::byte* record);
 
 }  // namespace kvffi

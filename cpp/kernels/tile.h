@@ -34,6 +34,9 @@ enum class Side : uint8_t { kKey, kValue };
 struct QuantUnits {
   float scale;
   float offset;
+  // A bit for each token that had an entry that is not finite. It reads as NaN, and takes no part
+  // in the scales, so the others outlive it if it is popped.
+  uint32_t lost_tokens;
 };
 
 inline constexpr int64_t kQuantUnitBytes = 32;  // keeps the next record aligned

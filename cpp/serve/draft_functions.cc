@@ -17,7 +17,7 @@ std::vector<int64_t> Indices(const char* name, ffi::TensorView view, int64_t lim
   const TensorArg indices = TensorArg(name, view).OnCpu().Shape({kAnySize}).IndexType();
   std::vector<int64_t> result(indices.size(0));
   for (int64_t i = 0; i < indices.size(0); ++i) {
-    result[i] = CheckRange(name, indices.index(i * view.stride(0)), 0, limit - 1);
+    result[i] = CheckRange(name, indices.index(i * indices.stride(0)), 0, limit - 1);
   }
   return result;
 }

@@ -162,8 +162,8 @@ void ExportGroup(const PagedKVCache& cache, int64_t id, int64_t group, ffi::Tens
   const CacheConfig& config = cache->config();
   Layout(cache);
   CheckRange("the group", group, 0, config.num_layers - 1);
-  const int64_t length = cache->Length(id);
-  cache->Inspect(id, 0, length, [&](const Pages& pages, const Sequence& seq) {
+  cache->Inspect(id, 0, std::nullopt, [&](const Pages& pages, const Sequence& seq) {
+    const int64_t length = seq.length;
     CheckPlain(seq);
     ForEachPage(config, {seq, group, 0, length}, {"the pages", target},
                 [&](const TokenRange& range, Side side, HeadRows rows) {
@@ -189,7 +189,12 @@ void PrepareImport(const PagedKVCache& cache, int64_t id, const ffi::String& tex
   CheckFields(metadata, Contents(config, id, length));
   cache->Clear();
   cache->AddSequence(id);
-  cache->BeginFill(id, length);
+  try {
+    cache->BeginFill(id, length);
+  } catch (...) {  // a request cache still holds too many pages
+    cache->RemoveSequence(id);
+    throw;
+  }
 }
 
 void ImportGroup(const PagedKVCache& cache, int64_t id, int64_t group, ffi::TensorView source) {

@@ -29,7 +29,7 @@ class WithOneHead {
  public:
   explicit WithOneHead(const TensorArg& tensor) : name_(tensor.name()), view_(tensor.view()) {
     shape_.assign(view_.shape().begin(), view_.shape().end());
-    strides_.assign(view_.strides().begin(), view_.strides().end());
+    for (int axis = 0; axis < view_.ndim(); ++axis) strides_.push_back(tensor.stride(axis));
     shape_.insert(shape_.end() - 1, 1);
     strides_.insert(strides_.end() - 1, shape_.back());
   }

@@ -138,9 +138,9 @@ const TensorArg& TensorArg::Contiguous() const {
 }
 
 const TensorArg& TensorArg::ContiguousRows() const {
-  if (view_.ndim() > 0 && view_.numel() > 0 && size(-1) > 1 && view_.stride(-1) != 1) {
-    Fail(Error::kValue, name_, " must be contiguous in its last axis, but has stride ",
-         view_.stride(-1), "; pass a copy");
+  if (view_.ndim() > 0 && view_.numel() > 0 && size(-1) > 1 && stride(-1) != 1) {
+    Fail(Error::kValue, name_, " must be contiguous in its last axis, but has stride ", stride(-1),
+         "; pass a copy");
   }
   return *this;
 }
@@ -149,10 +149,10 @@ const TensorArg& TensorArg::Writable() const {
   if (view_.numel() == 0 || view_.IsContiguous()) return *this;
   for (int axis = 0; axis < view_.ndim(); ++axis) {
     // Each axis must step over all that the axes of smaller stride reach.
-    const int64_t step = std::abs(view_.stride(axis));
+    const int64_t step = std::abs(stride(axis));
     int64_t reach = 0;
     for (int other = 0; other < view_.ndim(); ++other) {
-      const int64_t other_step = std::abs(view_.stride(other));
+      const int64_t other_step = std::abs(stride(other));
       if (other != axis && other_step <= step) reach += (size(other) - 1) * other_step;
     }
     if (size(axis) > 1 && step <= reach) {
@@ -170,6 +170,22 @@ const TensorArg& TensorArg::Apart(const TensorArg& other) const {
     Fail(Error::kValue, name_, " must not share memory with ", other.name_);
   }
   return *this;
+}
+
+const TensorArg& TensorArg::ApartOrSame(const TensorArg& other) const {
+  bool same = data() == other.data() && view_.ndim() == other.view_.ndim();
+  for (int axis = 0; same && axis < view_.ndim(); ++axis)
+    same = size(axis) <= 1 || stride(axis) == other.stride(axis);
+  return same ? *this : Apart(other);
+}
+
+// Compiled code may pass a contiguous tensor with no strides at all.
+int64_t TensorArg::stride(int axis) const {
+  if (!view_.IsContiguous()) return view_.stride(axis);
+  int64_t stride = 1;
+  for (int later = axis < 0 ? axis + view_.ndim() + 1 : axis + 1; later < view_.ndim(); ++later)
+    stride *= size(later);
+  return stride;
 }
 
 int64_t TensorBytes(ffi::ShapeView shape, DLDataType dtype) {

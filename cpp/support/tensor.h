@@ -49,13 +49,17 @@ class TensorArg {
   const TensorArg& Writable() const;
   const TensorArg& Apart(const TensorArg& other) const;
 
+  // As Apart, but the very same elements will do: for a result that replaces its input row by row.
+  const TensorArg& ApartOrSame(const TensorArg& other) const;
+
   Dtype FloatType() const;
 
   const char* name() const { return name_; }
   const ffi::TensorView& view() const { return view_; }
   int64_t size(int axis) const { return view_.size(axis); }
   int64_t element_bytes() const { return view_.dtype().bits / 8; }
-  int64_t byte_stride(int axis) const { return view_.stride(axis) * element_bytes(); }
+  int64_t stride(int axis) const;  // in elements
+  int64_t byte_stride(int axis) const { return stride(axis) * element_bytes(); }
 
   // With the byte offset applied.
   template <typename T = std::byte>

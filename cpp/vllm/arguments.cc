@@ -25,7 +25,8 @@ std::vector<Cache> CheckLayers(const ffi::Array<ffi::Any>& caches) {
   for (size_t i = 0; i < caches.size(); i += 2) {
     const auto keys = caches[i].as<ffi::Tensor>();
     const auto values = caches[i + 1].as<ffi::Tensor>();
-    if (!keys || !values) Fail(Error::kType, "caches must hold only tensors");
+    if (!keys || !values || !keys->defined() || !values->defined())
+      Fail(Error::kType, "caches must hold only tensors");
     layers.push_back(CheckCache(*keys, *values));
     TensorArg("every cache", *keys).On(layers.front().device);
   }
@@ -124,11 +125,7 @@ Decode CheckDecode(ffi::TensorView query, const Cache& cache, ffi::TensorView bl
   }
   const TensorArg longest = TensorArg("max_context_len", max_context_len).OnCpu().IndexType();
   if (max_context_len.ndim() != 0) longest.Shape({1});
-  const TensorArg result = CheckRows("out", out, cache, seqs, heads).Writable();
-  // Each query is read before its own result is written, so only a shifted overlap does harm.
-  if (result.data() != q.data() || !std::ranges::equal(out.strides(), query.strides())) {
-    result.Apart(q);
-  }
+  const TensorArg result = CheckRows("out", out, cache, seqs, heads).Writable().ApartOrSame(q);
   const auto indices = [&](const char* name, ffi::TensorView view,
                            std::initializer_list<int64_t> shape) {
     const TensorArg arg = TensorArg(name, view).On(cache.device).IndexType().Shape(shape);

@@ -76,7 +76,8 @@ void CopyBlocks(const BlockCopies& copies) {
 
 class BlockTables final : public KeySource {
  public:
-  explicit BlockTables(const Decode& decode) : decode_(decode), cache_(decode.cache) {}
+  explicit BlockTables(const Decode& decode)
+      : decode_(decode), cache_(decode.cache), table_stride_(decode.block_tables.stride(0)) {}
 
   void Scan(const KeyRange& range, BlockSink& sink) const override {
     const int64_t stride = cache_.head_bytes();
@@ -110,7 +111,7 @@ class BlockTables final : public KeySource {
  private:
   Token Find(const KeyRange& range, int64_t index, int64_t head = 0) const {
     const TensorArg& tables = decode_.block_tables;
-    const int64_t row = range.span.first_token * tables.view().stride(0);
+    const int64_t row = range.span.first_token * table_stride_;
     return {cache_, tables.index(row + index / cache_.block_size), index % cache_.block_size,
             range.head + head};
   }
@@ -162,6 +163,7 @@ class BlockTables final : public KeySource {
 
   const Decode& decode_;
   const Cache& cache_;
+  const int64_t table_stride_;
 };
 
 int64_t CheckedLength(const Decode& decode, int64_t seq) {
@@ -177,8 +179,8 @@ int64_t CheckedLength(const Decode& decode, int64_t seq) {
     Fail(Error::kValue, "context_lens[", seq, "] is ", length, " and needs ", blocks,
          " blocks, but block_tables has ", tables.size(1), " for each sequence");
   }
-  for (int64_t i = 0; i < blocks; ++i) {
-    const int64_t block = tables.index(seq * tables.view().stride(0) + i);
+  for (int64_t i = 0, row = seq * tables.stride(0); i < blocks; ++i) {
+    const int64_t block = tables.index(row + i);
     if (block < 0 || block >= cache.num_blocks) {
       Fail(Error::kValue, "block_tables[", seq, ", ", i, "] must be from 0 to ",
            cache.num_blocks - 1, ", but is ", block);

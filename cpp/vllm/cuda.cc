@@ -95,7 +95,7 @@ void Attend(const Decode& decode, const Partitions* scratch) {
                          .query = RowsOf(decode.query),
                          .out = RowsOf(decode.out),
                          .tables = IndicesOf(tables),
-                         .table_stride = tables.view().stride(0),
+                         .table_stride = tables.stride(0),
                          .lengths = IndicesOf(decode.context_lens),
                          .max_length = std::min(decode.max_context_len,
                                                 CheckedProduct({tables.size(1), cache.block_size})),

@@ -79,3 +79,8 @@ def as_device(device: tvm_ffi.Device | str | None) -> tvm_ffi.Device | None:
     if device is None or isinstance(device, tvm_ffi.Device):
         return device
     return tvm_ffi.device(str(device).strip().lower())
+
+
+def result(tensor: Array) -> tvm_ffi.Tensor:
+    """A call that was given PyTorch tensors returns them; ours return one kind for everyone."""
+    return tensor if isinstance(tensor, tvm_ffi.Tensor) else tvm_ffi.from_dlpack(tensor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
@@ -11,10 +12,12 @@ from typing import TypeAlias
 import tvm_ffi
 
 from . import _ffi
-from ._arrays import Array, DtypeLike, Integers, dtype_name, integers, readable, writable
+from ._arrays import Array, DtypeLike, Integers, dtype_name, integers, readable, result, writable
 from .settings import Retrieval, Rope, StorageType, rope_options, storage_options
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str]
+
+_SCOPES = itertools.count(1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -203,12 +206,13 @@ class PagedKVCache(tvm_ffi.Object):
         """
         batch = integers("seq_ids", seq_ids), integers("lengths", lengths)
         parents = None if tree is None else integers("tree", tree)
+        scope = next(_SCOPES)
         try:
-            _ffi.get("kvffi.cache.begin_forward")(self, *batch, parents)
+            _ffi.get("kvffi.cache.begin_forward")(self, *batch, parents, scope)
             yield
-            _ffi.get("kvffi.cache.end_forward")(self)
+            _ffi.get("kvffi.cache.end_forward")(self, scope)
         except BaseException:
-            _ffi.get("kvffi.cache.abort_forward")(self)
+            _ffi.get("kvffi.cache.abort_forward")(self, scope)
             raise
 
     def attention(
@@ -226,7 +230,7 @@ class PagedKVCache(tvm_ffi.Object):
         Arrays are `[token, head, dim]` over the step's tokens, in the order of the batch. MLA takes
         no `v`. The default scale is `dim ** -0.5`.
         """
-        result: tvm_ffi.Tensor = _ffi.get("kvffi.cache.attention")(
+        attended = _ffi.get("kvffi.cache.attention")(
             self,
             layer,
             readable("q", q),
@@ -235,7 +239,7 @@ class PagedKVCache(tvm_ffi.Object):
             scale,
             None if out is None else writable("out", out),
         )
-        return result
+        return result(attended)
 
     def commit(self, seq_ids: Integers, leaves: Integers) -> None:
         """Keeps the path to `leaves[i]` of each sequence's tree, or none of it for -1."""
@@ -271,7 +275,7 @@ class PagedKVCache(tvm_ffi.Object):
         """Attention among the step's own tokens, storing nothing: the output and base-2 log-sum."""
         arrays = readable("q", q), readable("k", k), readable("v", v)
         out, lse = _ffi.get("kvffi.cache.self_attention")(self, layer, *arrays, scale)
-        return out, lse
+        return result(out), result(lse)
 
     def cross_attention(
         self, layer: int, q: Array, *, scale: float | None = None, include_step: bool = False
@@ -283,7 +287,7 @@ class PagedKVCache(tvm_ffi.Object):
         """
         attend = _ffi.get("kvffi.cache.cross_attention")
         out, lse = attend(self, layer, readable("q", q), scale, include_step)
-        return out, lse
+        return result(out), result(lse)
 
 
 def merge_attention(out: Array, lse: Array, other_out: Array, other_lse: Array) -> None:

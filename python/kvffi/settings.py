@@ -67,8 +67,11 @@ def rope_options(rope: Rope | None) -> dict[str, Any] | None:
         return None
     if not isinstance(rope, Rope):
         raise TypeError(f"rope must be a kvffi.Rope or None, but is {type(rope).__name__}")
-    given = rope.frequencies
-    return {**vars(rope), "frequencies": None if given is None else [float(x) for x in given]}
+    frequencies = None if rope.frequencies is None else [float(x) for x in rope.frequencies]
+    if frequencies == []:
+        raise ValueError("frequencies must have one for each pair of channels, but is empty")
+    flags = {"interleaved": bool(rope.interleaved), "inline": bool(rope.inline)}
+    return {**vars(rope), **flags, "frequencies": frequencies}
 
 
 def storage_options(kv_dtype: StorageType, retrieval: Retrieval | None) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import numpy as np
 import tvm_ffi
 
 from . import _ffi
-from ._arrays import Array, DtypeLike, as_device, dtype_name, integers, readable, writable
+from ._arrays import Array, DtypeLike, as_device, dtype_name, integers, readable, result, writable
 
 __all__ = [
     "allocate_kv_cache",
@@ -59,7 +59,7 @@ def reshape_and_cache(
         writable("value_cache", value_cache),
         _indices("slot_mapping", slot_mapping, key_cache),
     )
-    return keys, values
+    return result(keys), result(values)
 
 
 def reconstruct_from_cache(
@@ -71,7 +71,7 @@ def reconstruct_from_cache(
         readable("value_cache", value_cache),
         _indices("slot_mapping", slot_mapping, key_cache),
     )
-    return key, value
+    return result(key), result(value)
 
 
 def copy_blocks(caches: Sequence[Array], block_mapping: Array) -> None:

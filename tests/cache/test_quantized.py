@@ -130,3 +130,18 @@ def test_bad_storage_settings():
         make_cache(kv_dtype="q8", page_size=8)
     with pytest.raises(ValueError, match="pair"):
         make_cache(kv_dtype=("q8",))
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_token_that_is_not_finite_spoils_no_other(isa, rng, side, bad):
+    cache = make_cache(num_layers=1, kv_dtype="q8")
+    kv = random_kv(rng, cache, 16)
+    kv[side, :, -1, :, 5] = bad
+    cache.add_sequence(0)
+    cache.write(0, *kv)
+    cache.fork_sequence(0, 1, position=15)
+    assert relative_error(stored(cache, 1), wide(kv[:, :, :15])) < 0.01
+    check_step(rng, cache, {1: stored(cache, 1)}, [1])
+    with cache.forward([0], [1]):
+        assert np.isnan(wide(cache.attention(0, normal(rng, (1, 4, 32)), *kv[:, 0, :1]))).all()

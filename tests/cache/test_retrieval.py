@@ -22,7 +22,7 @@ SELECTIONS = {"layer": 1, "kv_head": 2, "query_head": 6}  # how many of the 6 he
 
 def sparse_cache(rng, page_size=16, kv_dtype=None, layers=1, dtype="float32", **settings):
     """Its pages are shuffled, and held NaN. A token reads 1 first page, 5 picks and 2 latest."""
-    sizes = {"budget": 8 * page_size, "first": page_size, "latest": 2 * page_size}
+    sizes = {"budget": 8 * page_size, "first": page_size, "latest": page_size + 1}
     cache = make_cache(
         num_layers=layers,
         num_qo_heads=6,
@@ -210,7 +210,7 @@ def test_anchors_add_little():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"retrieval": kvffi.Retrieval(budget=143)}, "always read, hold 144"),
+        ({"retrieval": kvffi.Retrieval(budget=159)}, "always read, hold 160"),
         ({"retrieval": kvffi.Retrieval(anchor="median")}, "mean, max, quest"),
         ({"retrieval": kvffi.Retrieval(token_step=0)}, "token_step"),
         ({"retrieval": kvffi.Retrieval(), "rope": kvffi.Rope(inline=True)}, "inline"),
@@ -219,3 +219,22 @@ def test_anchors_add_little():
 def test_bad_settings(options, message):
     with pytest.raises(ValueError, match=message):
         make_cache(**options)
+
+
+def test_the_latest_tokens_are_read_when_the_last_page_has_just_begun(rng):
+    cache = sparse_cache(rng, budget=64, latest=32)
+    fill(rng, cache, 0, 320)
+    decode(rng, cache)
+    np.testing.assert_array_equal(chosen(cache), [[0, 18, 19, 20]] * 6)
+
+
+def test_an_undone_step_leaves_the_last_choice(rng):
+    cache = sparse_cache(rng, measure=True)
+    fill(rng, cache, 0, 400)
+    decode(rng, cache)
+    pages, shares = chosen(cache), wide(cache.attention_share(0))
+    with pytest.raises(InterruptedError), cache.forward([0], [1]):
+        cache.attention(0, normal(rng, (1, 6, 40), "float32"), *random_kv(rng, cache, 1)[:, 0])
+        raise InterruptedError
+    np.testing.assert_array_equal(chosen(cache), pages)
+    np.testing.assert_array_equal(wide(cache.attention_share(0)), shares)

@@ -6,7 +6,7 @@ import pytest
 
 import kvffi
 from kvffi import _ffi
-from reference import check_step, fill, make_cache, stored
+from reference import check_step, fill, make_cache, random_kv, stored
 
 pytestmark = pytest.mark.threads
 
@@ -67,8 +67,25 @@ def test_a_step_whose_thread_has_ended_is_undone(rng):
     cache = make_cache()
     history = {0: fill(rng, cache, 0, 5)}
     thread = threading.Thread(
-        target=_ffi.get("kvffi.cache.begin_forward"), args=(cache, [0], [9], None)
+        target=_ffi.get("kvffi.builtin.kv_state_begin_forward"), args=(cache, [0], [9])
     )
     thread.start()
     thread.join()
     check_step(rng, cache, history, [1])
+
+
+def test_a_step_serves_only_the_block_that_began_it(rng):
+    cache = make_cache(num_layers=1)
+    for seq in (0, 1):
+        cache.add_sequence(seq)
+    kv = random_kv(rng, cache, 1)
+    with ThreadPoolExecutor(1) as pool, cache.forward([0], [1]):
+        with pytest.raises(RuntimeError, match="on this thread"):
+            pool.submit(cache.append, 0, *kv[:, 0]).result()
+        with pytest.raises(RuntimeError, match="already has"), cache.forward([1], [1]):
+            pass  # as a second asyncio task would
+        with pytest.raises(ValueError, match="lengths"), cache.forward([1], [1, 2]):
+            pass
+        cache.append(0, *kv[:, 0])
+    np.testing.assert_array_equal(stored(cache, 0), kv)
+    assert cache.length(1) == 0

@@ -5,7 +5,8 @@ import pytest
 import tvm
 from tvm import relax
 
-from reference import assert_close, attention, normal, wide
+import kvffi
+from reference import assert_close, attention, normal, to_numpy, wide
 
 LENGTH, HEADS, KV_HEADS, SIZE = 600, 4, 2, 64
 BLOCKS = -(-LENGTH // 16)
@@ -74,3 +75,19 @@ def test_compiled_module_matches_numpy(isa, compiled, monkeypatch):
     assert len(outputs) == 3
     for out in outputs:
         assert_close(out, attention(arrays["q"], arrays["k"], arrays["v"]))
+
+
+def test_tensors_without_strides_as_te_extern_passes_them(rng):
+    q, (k, v) = normal(rng, (1, HEADS, SIZE)), normal(rng, (2, 20, KV_HEADS, SIZE))
+    caches = kvffi.vllm.allocate_kv_cache(SIZE, 1, KV_HEADS, 16, 2, device="cpu")
+    kvffi.vllm.reshape_and_cache(k, v, *caches, range(20))
+    arrays = [q, *map(to_numpy, caches), np.array([[0, 1]], np.int32), np.array([20], np.int32)]
+    inputs = [tvm.te.placeholder(x.shape, x.dtype.name) for x in arrays]
+    name = "tvm.contrib.vllm.single_query_cached_kv_attention_v1"
+    out = tvm.te.extern(
+        q.shape, inputs, lambda i, o: tvm.tirx.call_packed(name, *i, 16, i[-1], *o), dtype="float16"
+    )
+    function = tvm.tirx.build(tvm.te.create_prim_func([*inputs, out]), target="llvm")
+    result = tvm.runtime.empty(q.shape, "float16")
+    function(*map(tvm.runtime.tensor, arrays), result)
+    assert_close(result, attention(q, k, v))

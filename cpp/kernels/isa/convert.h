@@ -91,6 +91,8 @@ void Dequantize(Side side, int64_t dim, const std::byte* record, float* target) 
     const float offset = static_cast<float>(parts.offsets[at]) * parts.units->offset;
     Store(target + row * 16, ToFloat(codes) * scale + Splat(offset));
   }
+  if (parts.units->lost_tokens == 0) return;
+  MarkLost(parts.units->lost_tokens, target, dim * 16, side == Side::kKey ? 1 : 16);
 }
 
 inline void Expand(Dtype type, Side side, int64_t dim, const std::byte* record, float* target) {

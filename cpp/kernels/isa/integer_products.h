@@ -56,6 +56,23 @@ struct IntSums {
   IntVec sum[R] = {};
 };
 
+// Makes NaN the entries of lost tokens, where a token's entries are `stride` apart.
+[[gnu::cold]] inline void MarkLost(uint32_t lost, float* entries, int64_t count, int64_t stride) {
+  for (int64_t i = 0; i < count; ++i) {
+    if ((lost >> i / stride % kTileTokens & 1) != 0) entries[i] = __builtin_nanf("");
+  }
+}
+
+// Whether a row gives any weight to a token whose value is lost.
+[[gnu::cold]] inline bool WeighsLost(const Pass& pass, Dtype type, int64_t row) {
+  for (int64_t i = 0; i < pass.tiles * kTileTokens; ++i) {
+    const QuantRecord values(pass.block.tiles[i / 16].v, type, Side::kValue, pass.rows.v_dim);
+    if ((values.units->lost_tokens >> i % 16 & 1) != 0 && pass.scores[row * kBlockTokens + i] != 0)
+      return true;
+  }
+  return false;
+}
+
 inline void RoundQueries(const QueryRows& rows) {
   const int64_t dim = rows.k_dim;
   // A score adds up `dim` products with codes below 256, and must fit in 32 bits.
@@ -130,6 +147,9 @@ template <Dtype kType, int R>
       Store(pass.scores + r * kBlockTokens + t * 16,
             ToFloat(sums.sum[r]) * unit + Splat(queries.base[r]));
     }
+    for (int r = 0; keys.units->lost_tokens != 0 && r < R; ++r) {
+      MarkLost(keys.units->lost_tokens, pass.scores + r * kBlockTokens + t * 16, 16, 1);
+    }
   }
 }
 
@@ -142,9 +162,11 @@ struct RoundedWeights {
     Vec products[kBlockTiles][R];
     F32 largest[R] = {};
     F32 offset_sums[R] = {};
+    uint32_t lost = 0;
     KVFFI_NO_UNROLL
     for (int64_t t = 0; t < pass.tiles; ++t) {
       const QuantRecord values(pass.block.tiles[t].v, type, Side::kValue, dim);
+      lost |= values.units->lost_tokens;
       const std::byte* next = pass.block.next_v[t];
       Prefetch(next + CodeBytes(type, dim) + half * kCacheLine);
       Prefetch(next + RecordBytes(type, Side::kValue, dim) - 1);
@@ -172,6 +194,9 @@ struct RoundedWeights {
     for (int64_t t = 0; t < pass.tiles; ++t) {
       KVFFI_UNROLL
       for (int r = 0; r < R; ++r) StoreRounded(rounded[t][r], products[t][r], factors[r]);
+    }
+    for (int r = 0; lost != 0 && r < R; ++r) {
+      if (WeighsLost(pass, type, r)) base[r] = __builtin_nanf("");
     }
   }
 

@@ -44,7 +44,7 @@ class _Part:
         self.cache.model_id = prefix and f"{prefix}, worker {rank()}"
 
     def step(self, function: str, *args: Any) -> None:
-        _ffi.get(f"kvffi.cache.{function}_forward")(self.cache, *args)
+        _ffi.get(f"kvffi.cache.{function}_forward")(self.cache, *args, 0)  # 0: no scope
 
     def counts(self) -> dict[str, int]:
         return dataclasses.asdict(self.cache.stats())
