@@ -92,6 +92,8 @@ def _frequencies(config, dim):
     scaling = config.get("rope_scaling")
     if scaling is None:
         return frequencies
+    if scaling["rope_type"] == "linear":
+        return frequencies / scaling["factor"]
     turns = scaling["original_max_position_embeddings"] * frequencies / (2 * np.pi)
     bounds = [scaling["low_freq_factor"], scaling["high_freq_factor"]]
     return frequencies * np.interp(turns, bounds, [1 / scaling["factor"], 1])

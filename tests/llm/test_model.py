@@ -1,5 +1,7 @@
 """The compiled model against NumPy, on both caches."""
 
+import json
+
 import numpy as np
 import pytest
 from tvm_ffi import Shape
@@ -7,7 +9,7 @@ from tvm_ffi import Shape
 import kvffi
 from kvffi.llm.generation import Report, generate
 from kvffi.llm.model import Model
-from llm.models import random_tokens, reference_logits, start
+from llm.models import TINY, random_tokens, reference_logits, start, write_tiny
 
 # Queries, keys, values and attention's output pass through float16.
 TINY_ERROR = 0.02
@@ -29,6 +31,14 @@ def test_llama3_rope_scaling_matches_numpy(tiny_folder, cache):
         rows += list(model.score(sequence, tokens[done : done + count]))
         done += count
     np.testing.assert_allclose(rows, expected[590:], atol=TINY_ERROR)
+
+
+def test_linear_rope_scaling_and_a_tied_head_match_numpy(tmp_path):
+    changes = {"rope_scaling": {"rope_type": "linear", "factor": 4}, "tie_word_embeddings": True}
+    (write_tiny(tmp_path) / "config.json").write_text(json.dumps(TINY | changes))
+    model, tokens = Model(tmp_path), random_tokens(50)
+    expected = reference_logits(tmp_path, tokens)
+    np.testing.assert_allclose(model.score(start(model), tokens), expected, atol=TINY_ERROR)
 
 
 def test_batch_functions_match_numpy(tiny_folder):
