@@ -17,29 +17,33 @@ timing.use_threads(THREADS)
 import numpy as np  # noqa: E402
 
 from contest.probe import Probe  # noqa: E402
+from kvffi.llm.config import PREFILL_CHUNK  # noqa: E402
 from kvffi.llm.model import Model  # noqa: E402
 from workload import SMALL, answer, document, prose, require  # noqa: E402
 
 
 def caches(model: Model) -> None:
-    """A 2,048-token prompt on both caches. TVM's prefill takes a minute, so it runs once."""
-    prompt, theirs = prose(model, 2048), Model(SMALL, cache="tvm")
-    _, before = answer(model, prompt, 1)
-    sequences, logits = {}, {}
-    for each in (theirs, model):
-        model.cache.clear()
+    """A 2,048-token prompt on both caches, a chunk each in turn. TVM's takes minutes."""
+    # No larger than needed, since TVM's prefill slows down with the size of its pool.
+    prompt, theirs = prose(model, 2048), Model(SMALL, cache="tvm", max_tokens=2112)
+    sequences, logits, prefill = {}, {}, {theirs: 0.0, model: 0.0}
+    for each in prefill:
+        answer(each, [0] * 32, 2)  # warms up
         sequences[each] = each.new_sequence_id()
         each.cache.add_sequence(sequences[each])
-    prefill = {
-        each: timing.time_once(lambda m=each: logits.update({m: m.extend(sequences[m], prompt)}))
-        for each in (theirs, model)
-    }
-    prefill[model] = (prefill[model] + before.prefill_seconds) / 2
+
+    def extend(each: Model, tokens: list[int]) -> None:
+        logits[each] = each.extend(sequences[each], tokens)
+
+    for start in range(0, len(prompt), PREFILL_CHUNK):
+        chunk = prompt[start : start + PREFILL_CHUNK]
+        for each in prefill:
+            prefill[each] += timing.time_once(functools.partial(extend, each, chunk))
     texts: dict[Model, list[int]] = {theirs: [], model: []}
 
     def decode(each: Model) -> None:
         texts[each].append(int(logits[each].argmax()))
-        logits[each] = each.extend(sequences[each], texts[each][-1:])
+        extend(each, texts[each][-1:])
 
     steps: dict[Model, list[float]] = {theirs: [], model: []}
     for _ in range(4):
