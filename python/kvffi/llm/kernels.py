@@ -8,6 +8,8 @@ batch.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -19,6 +21,8 @@ from tvm.script.ir_builder import tirx as tir
 PANEL = 16
 _TILE_ROWS = 6  # 6 x 16 sums fill 12 of AVX2's 16 registers
 _BLOCK_ROWS = 48  # rows that stay in L2 while the panels stream past
+_FEW_ROWS = 2
+_STREAMS = 2  # panels that so few rows read side by side
 _UNROLL = 4  # steps of k in one turn of the inner loop: two cache lines of weights
 _PREFETCH = 2048  # bytes ahead, so that arithmetic on several rows overlaps the reading
 
@@ -64,26 +68,26 @@ def _range(count: Any, kind: Any = tir.serial) -> Any:
     return kind(tir.int64(0), tir.int64(count) if isinstance(count, int) else count)
 
 
-def _multiply_tile(x: Any, weight: Any, tile: Any, panel: Any, first: Any, rows: int) -> None:
-    """``tile[:rows] = x[first : first + rows] @ weight[panel]``, with the sums in registers."""
-    depth = int(x.shape[1])
+def _multiply_tile(x: Any, weight: Any, tile: Any, panels: list[Any], rows: list[Any]) -> None:
+    """A row of ``tile`` for each panel and each row of ``x``, with the sums in registers."""
+    depth, size = int(x.shape[1]), len(panels) * len(rows)
     unroll = _UNROLL if depth % _UNROLL == 0 else 1
     vector = f"float32x{PANEL}"
-    sums = tir.alloc_buffer((rows,), vector)
-    for row in range(rows):
-        tir.buffer_store(sums, tir.Broadcast(tir.float32(0), PANEL), [row])
+    sums = tir.alloc_buffer((size,), vector)
+    for i in range(size):
+        tir.buffer_store(sums, tir.Broadcast(tir.float32(0), PANEL), [i])
     with _range(depth // unroll) as turn:
-        for step in range(unroll):
+        for step, (p, panel) in itertools.product(range(unroll), enumerate(panels)):
             k = turn * unroll + step
             if step % 2 == 0:
-                ahead = tir.handle_add_byte_offset(tir.address_of(weight[panel, k, 0]), _PREFETCH)
+                here = tir.address_of(weight[panel, k, 0])
+                ahead = tir.handle_add_byte_offset(here, _PREFETCH // len(panels))
                 tir.evaluate(tir.call_llvm_intrin("void", "llvm.prefetch", ahead, 0, 3, 1))
             weights = tir.bind(tir.Cast(vector, weight[panel, k, _lanes(0, PANEL)]))
-            for row in range(rows):
-                product = weights * tir.Broadcast(x[first + row, k], PANEL)
-                tir.buffer_store(sums, product + sums[row], [row])
-    for row in range(rows):
-        tir.buffer_store(tile, sums[row], [row, _lanes(0, PANEL)])
+            for i, row in enumerate(rows, p * len(rows)):
+                tir.buffer_store(sums, weights * tir.Broadcast(x[row, k], PANEL) + sums[i], [i])
+    for i in range(size):
+        tir.buffer_store(tile, sums[i], [i, _lanes(0, PANEL)])
 
 
 def matmul(depth: int, width: int, epilogue: Epilogue, residual_share: float = 1.0) -> Any:
@@ -93,6 +97,7 @@ def matmul(depth: int, width: int, epilogue: Epilogue, residual_share: float = 1
     third argument. Anything heavier would push the sums out of their registers.
     """
     count = panels(width)
+    streams = math.gcd(count, _STREAMS)
     dtype = "float16" if epilogue == "float16" else "float32"
     n = tirx.Var("n", "int64")
     with _kernel() as builder:
@@ -101,17 +106,27 @@ def matmul(depth: int, width: int, epilogue: Epilogue, residual_share: float = 1
         residual = _argument("residual", (n, width)) if epilogue == "residual" else None
         out = _argument("out", (n, width), dtype)
 
-        def finish(tile: Any, row: Any, first: Any, panel: Any) -> None:
-            start = panel * PANEL
-            whole = width % PANEL == 0
+        def finish(tile: Any, i: Any, row: Any, panel: Any) -> None:
+            start, whole = panel * PANEL, width % PANEL == 0
             columns = PANEL if whole else tir.min(width - start, PANEL)
             with _range(columns, tir.vectorized if whole else tir.serial) as j:
-                value = tile[row, j]
+                value = tile[i, j]
                 if residual is not None:
-                    value += residual[first + row, start + j] * residual_share
-                tir.buffer_store(out, tir.Cast(dtype, value), [first + row, start + j])
+                    value += residual[row, start + j] * residual_share
+                tir.buffer_store(out, tir.Cast(dtype, value), [row, start + j])
 
-        with _range(tir.ceildiv(n, _BLOCK_ROWS) * count, tir.parallel) as task:
+        def few_rows(task: Any) -> None:
+            # With one stream of weights, a core waits for memory and for its last sum.
+            tile = tir.alloc_buffer((_TILE_ROWS, PANEL), "float32")
+            chosen = [task + i * (count // streams) for i in range(streams)]
+            for exactly in range(1, _FEW_ROWS + 1):
+                with _when(n == exactly):
+                    _multiply_tile(x, weight, tile, chosen, list(range(exactly)))
+            for i, panel in enumerate(chosen):
+                with _range(n) as row:
+                    finish(tile, i * n + row, row, panel)
+
+        def many_rows(task: Any) -> None:
             panel, block = tir.bind(task % count), tir.bind(task // count * _BLOCK_ROWS)
             tile = tir.alloc_buffer((_TILE_ROWS, PANEL), "float32")
             with _range(tir.ceildiv(tir.min(n - block, _BLOCK_ROWS), _TILE_ROWS)) as index:
@@ -119,9 +134,17 @@ def matmul(depth: int, width: int, epilogue: Epilogue, residual_share: float = 1
                 rows = tir.bind(tir.min(n - first, _TILE_ROWS))
                 for exactly in range(1, _TILE_ROWS + 1):
                     with _when(rows == exactly):
-                        _multiply_tile(x, weight, tile, panel, first, exactly)
-                with _range(rows) as row:
-                    finish(tile, row, first, panel)
+                        _multiply_tile(
+                            x, weight, tile, [panel], [first + i for i in range(exactly)]
+                        )
+                with _range(rows) as i:
+                    finish(tile, i, first + i, panel)
+
+        with tir.If(n <= _FEW_ROWS):
+            with tir.Then(), _range(count // streams, tir.parallel) as task:
+                few_rows(task)
+            with tir.Else(), _range(tir.ceildiv(n, _BLOCK_ROWS) * count, tir.parallel) as task:
+                many_rows(task)
     return _built(builder)
 
 
