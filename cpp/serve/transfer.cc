@@ -1,6 +1,7 @@
 #include "serve/transfer.h"
 
 #include "cache/snapshot_data.h"
+#include "support/threads.h"
 
 namespace kvffi {
 namespace {
@@ -121,6 +122,7 @@ void Outbox::Unlinked() noexcept {
 }
 
 std::optional<ffi::Tensor> Outbox::Rest(const PagedKVCache& cache, SeqId id) {
+  const OnThisThread alone;
   std::optional<ffi::Tensor> part;
   cache->Inspect(id, 0, 0, [&](const Pages& pages, const Sequence& seq) {
     CheckLinked(seq);
@@ -152,6 +154,7 @@ void Inbox::Restart(const PagedKVCache& cache, SeqId id) {
 }
 
 void Inbox::Add(const PagedKVCache& cache, SeqId id, SnapshotReader& reader) {
+  const OnThisThread alone;
   const SnapshotHeader header = SnapshotHeader::Read(reader, cache->identity());
   if (header.layer_end != header.layer_begin + 1 || header.window.size > 0) {
     reader.Refuse("is not a part of one layer");

@@ -16,6 +16,7 @@
 #include <mutex>
 #include <string_view>
 #include <thread>
+#include <utility>
 
 #include "support/error.h"
 
@@ -188,6 +189,9 @@ Pool& OwnPool() {
 void FindTvmThreadPool() {
   tvm_launch = reinterpret_cast<TvmLaunch>(dlsym(RTLD_DEFAULT, "TVMBackendParallelLaunch"));
 }
+
+OnThisThread::OnThisThread() : before_(std::exchange(inside_loop, true)) {}
+OnThisThread::~OnThisThread() { inside_loop = before_; }
 
 int64_t NumThreads() {
   if (inside_loop) return 1;

@@ -11,6 +11,19 @@ int64_t NumThreads();
 // Looks for TVM's pool again; for when TVM was loaded after the first loop ran.
 void FindTvmThreadPool();
 
+// While it lives, this thread's loops wake no other. For small work between waits, after each piece
+// of which TVM's workers would spin on cores that someone else could use.
+class OnThisThread {
+ public:
+  OnThisThread();
+  OnThisThread(const OnThisThread&) = delete;
+  OnThisThread& operator=(const OnThisThread&) = delete;
+  ~OnThisThread();
+
+ private:
+  bool before_;
+};
+
 void RunInParallel(int64_t count, void (*body)(const void* context, int64_t index),
                    const void* context);
 
