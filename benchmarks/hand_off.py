@@ -111,7 +111,9 @@ def first_token(kv_dtype: str, rounds: int) -> None:
 
         for location in locations.values():
             answer(location, prompt[:100])
-        runs = [{name: answer(at, prompt) for name, at in locations.items()} for _ in range(rounds)]
+        names = list(locations)
+        orders = [names[turn % 3 :] + names[: turn % 3] for turn in range(rounds)]
+        runs = [{name: answer(locations[name], prompt) for name in order} for order in orders]
     require(len({tuple(text) for run in runs for _, text in run.values()}) == 1, "texts differ")
     alone = statistics.median(run["one process"][0] for run in runs)
     for name in locations:
@@ -126,7 +128,7 @@ def first_token(kv_dtype: str, rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help="keys, float16 or q8; or all")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
     print(timing.processor())
     for part in options.parts or ("keys", "float16", "q8"):

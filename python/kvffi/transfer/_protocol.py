@@ -213,6 +213,9 @@ class Patience:
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
         self._nap = _POLL_SECONDS[0]
 
+    def is_over(self) -> bool:
+        return time.monotonic() >= self._deadline
+
     def wait(self, problem: str, advice: str) -> None:
         left = self._deadline - time.monotonic()
         if left <= 0:
@@ -252,12 +255,15 @@ class Download:
         return self._end
 
     def _next_entry(self) -> bytes | None:
-        label = self._attempt.channel.label
+        label, misses = self._attempt.channel.label, 0
         while self._end is None or self._count < self._end.number("parts"):
             if (entry := self._store.get(self._attempt.key(self._count))) is not None:
                 self._count += 1
                 return entry
-            if not self._attempt.stands():
+            misses += 1
+            # A gap between two layers is no reason to ask; each question takes time from a prefill.
+            doubtful = misses % 4 == 0 or self._end is not None or self._patience.is_over()
+            if doubtful and not self._attempt.stands():
                 raise self._gone()
             if self._end is not None:
                 raise HandOffError(f"the store has lost part {self._count} of {label}; send again")
