@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import multiprocessing
+import os
 import random
 import statistics
 import sys
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import timing
 
-timing.use_threads(2)
+timing.use_threads(int(os.environ.get("TVM_NUM_THREADS", "2")))
 
 import numpy as np  # noqa: E402
 
