@@ -7,18 +7,19 @@
 
 namespace kvffi {
 
-// Marks a sequence as this thread's and lets go of the lock, until the end of the scope.
+// Marks a sequence as this thread's and lets go of the lock, until the end of the scope. Pages that
+// share tiles keep the lock, because kernels load whole tiles, other sequences' lanes included.
 class PagedKVCacheObj::Unlocked {
  public:
   Unlocked(PagedKVCacheObj& cache, Lock& lock, Sequence& seq)
       : cache_(cache), lock_(lock), seq_(seq) {
     seq.user = ThisThread().get();
-    lock.unlock();
+    if (cache.config_.page_size % kTileTokens == 0) lock.unlock();
   }
   Unlocked(const Unlocked&) = delete;
   Unlocked& operator=(const Unlocked&) = delete;
   ~Unlocked() {  // NOLINT(bugprone-exception-escape): the lock is known to be free
-    lock_.lock();
+    if (!lock_.owns_lock()) lock_.lock();
     seq_.user = nullptr;
     cache_.released_.notify_all();
   }
