@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import statistics
+import subprocess
+import sys
 import time
 
 import timing
@@ -62,6 +65,19 @@ def fork_memory() -> float:
     return (prompt + memory() - before) / prompt
 
 
+def plugin_seconds() -> float:
+    """What the entry point adds to `import tvm`."""
+    code = (
+        "import time, tvm; start = time.perf_counter(); "
+        "from kvffi._plugin import load; load(); print(time.perf_counter() - start)"
+    )
+    environment = {**os.environ, "TVM_DEVICE_BACKEND_AUTOLOAD": "0"}
+    runs = (
+        subprocess.check_output([sys.executable, "-c", code], env=environment) for _ in range(5)
+    )
+    return statistics.median(map(float, runs))
+
+
 def main() -> None:
     print("| Tokens | One layer's decode |", " | ".join(CALLS), "|\n|---|---|---|---|---|")
     for tokens in (4096, 32768, 40960, 327680):
@@ -71,6 +87,7 @@ def main() -> None:
         ]
         print(f"| {tokens:,} | {times['decode'] * 1e3:.2f} ms |", " | ".join(cells), "|")
     print(f"\n64 forks of a 4,096-token prompt take {fork_memory():.2f} times its memory.")
+    print(f"Loading the plugin adds {plugin_seconds() * 1e3:.0f} ms to `import tvm`.")
 
 
 if __name__ == "__main__":

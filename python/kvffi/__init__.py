@@ -1,6 +1,9 @@
 """The KV cache for Apache TVM."""
 
-from . import ktransformers, vllm
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import vllm
 from ._plugin import install, uninstall
 from .cache import CacheStats, PagedKVCache, merge_attention
 from .draft import DraftTokenWorkspaceManager
@@ -8,8 +11,11 @@ from .errors import CacheFullError, HandOffError, SnapshotError
 from .function_table import FunctionTable
 from .request_cache import KvCacheManager, ManagerStats, PrefixKey, RequestKey
 from .settings import Retrieval, Rope
-from .stores import PrefixStats, PrefixStore, Store, StoreError, open_store
-from .transfer import Transfer
+
+if TYPE_CHECKING:
+    from . import ktransformers
+    from .stores import PrefixStats, PrefixStore, Store, StoreError, open_store
+    from .transfer import Transfer
 
 __all__ = [
     "CacheFullError",
@@ -37,3 +43,22 @@ __all__ = [
     "uninstall",
     "vllm",
 ]
+
+# Every `import tvm` imports this package, so what no model needs is loaded on first use.
+_LAZY = {
+    "ktransformers": "ktransformers",
+    "Transfer": "transfer",
+    **dict.fromkeys(["PrefixStats", "PrefixStore", "Store", "StoreError", "open_store"], "stores"),
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'kvffi' has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
+        return module if name == _LAZY[name] else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -33,6 +33,15 @@ def test_importing_tvm_is_enough_and_prints_nothing(imports):
     assert run_python(code, KVFFI_DEVICE="cpu") == "(1024, 8, 128, 16)\n"
 
 
+def test_importing_tvm_leaves_the_rest_of_the_package_for_later():
+    code = """
+import sys, tvm, kvffi
+print([name for name in ("ktransformers", "stores", "transfer") if "kvffi." + name in sys.modules])
+print(all(getattr(kvffi, name) for name in kvffi.__all__))
+"""
+    assert run_python(code) == "[]\nTrue\n"
+
+
 def test_the_cache_needs_no_tvm_and_survives_a_fork():
     code = """
 import os, sys, numpy as np, kvffi
