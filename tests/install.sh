@@ -7,6 +7,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 python3 -m venv venv
+venv/bin/pip install --quiet "pip>=25.1"
 
 check() {
   for imports in "tvm" "tvm, kvffi" "kvffi, tvm"; do
