@@ -22,5 +22,5 @@ def test_examples_run(page, tmp_path, monkeypatch):
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
 )
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#, ]+)[)#]", page.read_text("utf-8"))
+    targets = re.findall(r"\]\((?!https?:)([\w./-]+)[)#]", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -39,7 +39,9 @@ def test_a_killed_worker_is_an_error_and_leaves_no_process(kind):
             with pytest.raises(RuntimeError, match="worker of the Disco session is gone"):
                 session.call("tests.only_on", [0, 1], "runtime.disco.recv_from_worker", buffer, 2)
         assert time.monotonic() - started < 30  # not the session's timeout
-        assert all(process.wait(30) != 0 for process in processes)
+        # The other worker may see its pipe close, and leave by itself, before it is killed.
+        statuses = [process.wait(30) for process in processes]
+        assert statuses[1] == -9
     del buffer, session
     gc.collect()  # Disco writes to the dead workers here
 
