@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 EXTRAS := llm,valkey,disco
-CXX_FILES = $(shell find cpp tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES = $(shell find cpp tests benchmarks examples -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 # All but the tests that run other programs: compilers, emulators, workers.
 SANITIZE_ARGS ?= $(addprefix --ignore=tests/,cuda disco kernels)
 THREAD_TESTS := tests/cache tests/hand_off

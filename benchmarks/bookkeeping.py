@@ -31,8 +31,8 @@ def call_times(tokens: int) -> dict[str, float]:
         tvm_ffi.Shape([1]),
     )
     fork, pop, begin, end = (
-        tvm_ffi.get_global_func("kvffi.builtin.kv_state_" + name)
-        for name in ("fork_sequence", "popn", "begin_forward", "end_forward")
+        tvm_ffi.get_global_func("kvffi.cache." + name)
+        for name in ("fork_sequence", "pop", "begin_forward", "end_forward")
     )
     samples: dict[str, list[float]] = {name: [] for name in (*CALLS, "decode")}
 
@@ -43,8 +43,8 @@ def call_times(tokens: int) -> dict[str, float]:
         return result
 
     for round_ in range(600):
-        timed("fork", fork, cache, 0, 1, -1)
-        timed("begin_forward", begin, cache, ids, one)
+        timed("fork", fork, cache, 0, 1, None)
+        timed("begin_forward", begin, cache, ids, one, None)
         for layer in range(layers if round_ % 50 == 0 else 0):
             out = timed("decode", cache.attention, layer, q, *new)
         end(cache)

@@ -58,7 +58,7 @@ def opened(kind: str, shards: int, stages: int) -> Iterator[Session]:
             workers.append(subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL))
     try:
         with Session(shards=shards, stages=stages, kind=kind, address=port) as session:
-            session.call("kvffi.disco.import_module", Path(__file__).stem)
+            session.import_module(Path(__file__).stem)
             yield session
     finally:
         for worker in workers:

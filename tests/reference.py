@@ -4,10 +4,9 @@ from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
-import tvm_ffi
 
 import kvffi
-from kvffi import _ffi
+from kvffi import _arrays, _ffi
 
 DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 TOLERANCE = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5}
@@ -18,13 +17,7 @@ def normal(rng, shape, dtype="float16"):
 
 
 def to_numpy(tensor):
-    """A view of a tensor. NumPy cannot import bfloat16, so that goes through uint16."""
-    if isinstance(tensor, np.ndarray):
-        return tensor
-    if str(tensor.dtype) != "bfloat16":
-        return np.from_dlpack(tensor)
-    words = _ffi.get("kvffi._reinterpret")(tensor, tvm_ffi.dtype("uint16"))
-    return np.from_dlpack(words).view(ml_dtypes.bfloat16)
+    return tensor if isinstance(tensor, np.ndarray) else _arrays.as_numpy(tensor)
 
 
 def wide(tensor):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tvm_ffi
 
-from kvffi import _arrays
+from kvffi import _arrays, _numbers
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -24,6 +24,6 @@ def test_what_dlpack_cannot_carry_is_refused_by_name(value):
 
 
 def test_integers_are_never_truncated():
-    assert _arrays.integers("ids", np.arange(3, dtype=np.uint8)) == [0, 1, 2]
+    assert _numbers.integers("ids", np.arange(3, dtype=np.uint8)) == [0, 1, 2]
     with pytest.raises(TypeError, match="ids"):
-        _arrays.integers("ids", [1.5])
+        _numbers.integers("ids", [1.5])

@@ -2,42 +2,21 @@
 
 import ctypes
 import gc
-import json
 
 import numpy as np
 import pytest
 import tvm
-import tvm_ffi
 from tvm import relax
 from tvm.contrib import tvmjs
 
 import kvffi
+from small_models import calls, model_module
 
 WEIGHTS = {"b": np.arange(6, dtype=np.float16).reshape(2, 3), "a": np.array([1.5, -2], np.float32)}
 PARAMS = [
     {"name": "a", "shape": [2], "dtype": "float32", "preprocs": []},
     {"name": "b", "shape": ["rows", 3], "dtype": "float16", "preprocs": []},
 ]
-calls = []
-
-
-@tvm_ffi.register_global_func("tests.table.note", override=True)
-def note(*args):
-    calls.append(args)
-
-
-def model_module(names, **metadata):
-    """A model whose functions each report a call and return their own name."""
-    text = getattr(relax, "StringImm", None) or tvm.ir.StringImm
-    builder = relax.BlockBuilder()
-    for name in names:
-        with builder.function(name, [], pure=False):
-            report = relax.ExternFunc("tests.table.note")
-            builder.emit(relax.Call(report, [text(name)], ty_args=[relax.AnyType()]))
-            builder.emit_func_output(text(name))
-    with builder.function("_metadata", []):
-        builder.emit_func_output(text(json.dumps({"sliding_window_size": -1} | metadata)))
-    return builder.get()
 
 
 @pytest.fixture(scope="module")

@@ -12,12 +12,10 @@
 namespace kvffi {
 namespace {
 
-using Cache = const PagedKVCache&;
 using ffi::Shape;
 using ffi::Tensor;
 using ffi::TensorView;
 using MaybeTensor = const ffi::Optional<Tensor>&;
-using Text = const std::string&;
 using Pair = ffi::Tuple<Tensor, Tensor>;
 
 PagedKVCache Create(const OptionMap& map) {
@@ -57,7 +55,7 @@ OptionMap Stats(Cache cache) {
           {"evictions", stats.evictions}};
 }
 
-double BytesPerToken(int64_t num_layers, int64_t num_kv_heads, int64_t head_dim, Text k, Text v) {
+int64_t BytesPerToken(int64_t num_layers, int64_t num_kv_heads, int64_t head_dim, Text k, Text v) {
   CacheConfig config;
   config.num_layers = num_layers;
   config.num_qo_heads = config.num_kv_heads = num_kv_heads;
@@ -65,7 +63,7 @@ double BytesPerToken(int64_t num_layers, int64_t num_kv_heads, int64_t head_dim,
   config.num_pages = 1;
   config.storage = {ParseStorageType("kv_dtype", k), ParseStorageType("kv_dtype", v)};
   config.Check();
-  return static_cast<double>(config.BytesPerToken());
+  return config.BytesPerToken();
 }
 
 // A call whose results are new tensors, unless the caller brought its own.
@@ -154,20 +152,28 @@ void RegisterSequences() {
       });
 }
 
+void BeginForward(Cache cache, const Shape& ids, const Shape& lengths,
+                  const ffi::Optional<Shape>& tree, int64_t scope) {
+  cache->BeginForward(AsInts(ids), AsInts(lengths), AsInts(tree), scope);
+}
+
+void EndForward(Cache cache, int64_t scope) {
+  if (!cache->EndForward(scope)) Fail(Error::kRuntime, "there is no open forward step to end");
+}
+
 void RegisterSteps() {
   ffi::reflection::GlobalDef()
       .def("kvffi.cache.begin_forward",
-           [](Cache cache, const Shape& ids, const Shape& lengths, const ffi::Optional<Shape>& tree,
-              int64_t scope) {
-             cache->BeginForward(AsInts(ids), AsInts(lengths), AsInts(tree), scope);
+           [](Cache cache, const Shape& ids, const Shape& lengths,
+              const ffi::Optional<Shape>& tree) {
+             BeginForward(cache, ids, lengths, tree, kNoScope);
            })
-      .def("kvffi.cache.end_forward",
-           [](Cache cache, int64_t scope) {
-             if (!cache->EndForward(scope))
-               Fail(Error::kRuntime, "the forward step is no longer open");
-           })
-      .def("kvffi.cache.abort_forward",
-           [](Cache cache, int64_t scope) { cache->AbortForward(scope); })
+      .def("kvffi.cache.end_forward", [](Cache cache) { EndForward(cache, kNoScope); })
+      .def("kvffi.cache.abort_forward", [](Cache cache) { cache->AbortForward(); })
+      // The same for Python's `with`, whose steps have a scope.
+      .def("kvffi._scope.begin", BeginForward)
+      .def("kvffi._scope.end", EndForward)
+      .def("kvffi._scope.abort", [](Cache cache, int64_t scope) { cache->AbortForward(scope); })
       .def("kvffi.cache.commit",
            [](Cache cache, const Shape& ids, const Shape& leaves) {
              cache->Commit(AsInts(ids), AsInts(leaves));
@@ -216,7 +222,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def("kvffi.cache.model_id", [](Cache cache) { return cache->model_id(); })
       .def("kvffi.cache.set_model_id", [](Cache cache, Text id) { cache->set_model_id(id); })
       .def("kvffi.merge_attention", MergeAttention)
-      .def("kvffi.bytes_per_token", BytesPerToken);
+      .def("kvffi._bytes_per_token", BytesPerToken);
   RegisterSequences();
   RegisterSteps();
 }

@@ -1,9 +1,12 @@
-// Argument conversions that the registered cache functions share.
+// Argument types and conversions that the registered cache functions share.
 #pragma once
 
 #include "cache/paged_kv_cache.h"
 
 namespace kvffi {
+
+using Cache = const PagedKVCache&;
+using Text = const std::string&;
 
 inline Ints AsInts(const ffi::Shape& values) { return {values.data(), values.size()}; }
 

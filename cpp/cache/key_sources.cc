@@ -46,9 +46,9 @@ LooseKeys::LooseKeys(std::span<const QuerySpan> spans, Sizes sizes, HeadRows k, 
       const Records records = Find(span, token / kTileTokens, head);
       const int64_t lanes = std::min(kTileTokens, span.num_tokens - token);
       WriteLanes(ActiveKernels(), k.tokens(span.first_token + token, head),
-                 {records.k, type_, Side::kKey, sizes.k_dim, 0, lanes});
+                 records.lanes(Side::kKey, sizes.k_dim, 0, lanes));
       WriteLanes(ActiveKernels(), v.tokens(span.first_token + token, head),
-                 {records.v, type_, Side::kValue, sizes.v_dim, 0, lanes});
+                 records.lanes(Side::kValue, sizes.v_dim, 0, lanes));
     }
   });
 }

@@ -34,16 +34,22 @@ HeadRows PagedKVCacheObj::CheckValues(const std::optional<TensorArg>& v) const {
   return v ? CheckRows(*v, config_.num_kv_heads, config_.head_dim) : HeadRows{};
 }
 
+AttentionJob PagedKVCacheObj::JobFor(double scale, int64_t heads, int64_t k_dim,
+                                     int64_t v_dim) const {
+  return {.spans = step_.spans,
+          .num_heads = heads,
+          .group = config_.num_qo_heads / heads,
+          .k_dim = k_dim,
+          .v_dim = v_dim,
+          .scale = CheckScale(scale),
+          .q = {}};
+}
+
 AttentionJob PagedKVCacheObj::CheckCall(const AttentionCall& call, int64_t heads, int64_t k_dim,
                                         int64_t v_dim) const {
-  AttentionJob job = {.spans = step_.spans,
-                      .num_heads = heads,
-                      .group = config_.num_qo_heads / heads,
-                      .k_dim = k_dim,
-                      .v_dim = v_dim,
-                      .scale = CheckScale(call.scale),
-                      .q = CheckRows(call.q, config_.num_qo_heads, k_dim),
-                      .out = CheckRows(call.out, config_.num_qo_heads, v_dim)};
+  AttentionJob job = JobFor(call.scale, heads, k_dim, v_dim);
+  job.q = CheckRows(call.q, config_.num_qo_heads, k_dim);
+  job.out = CheckRows(call.out, config_.num_qo_heads, v_dim);
   call.out.Writable().ApartOrSame(call.q);
   if (call.lse) {
     call.lse->OnCpu().Type(kFloat32).Shape({step_.num_tokens(), config_.num_qo_heads}).Contiguous();
@@ -118,17 +124,11 @@ void PagedKVCacheObj::FusedAttention(const AttentionCall& call) {
   CheckRange("the number of rows in qkv", call.q.size(0), step_.num_tokens(), INT64_MAX);
   call.out.OnCpu().Type(config_.dtype).Shape({call.q.size(0), heads, dim});
   call.out.Writable().ApartOrSame(call.q);
-  const HeadRows fused = HeadRows::Of(call.q.ContiguousRows());
-  const AttentionJob job = {.spans = step_.spans,
-                            .num_heads = config_.num_kv_heads,
-                            .group = config_.group(),
-                            .k_dim = dim,
-                            .v_dim = dim,
-                            .scale = CheckScale(call.scale),
-                            .q = fused,
-                            .out = HeadRows::Of(call.out.ContiguousRows())};
-  AppendAndAttend(call.layer, job, fused.from(0, heads),
-                  fused.from(0, heads + config_.num_kv_heads));
+  AttentionJob job = JobFor(call.scale, config_.num_kv_heads, dim, dim);
+  job.q = HeadRows::Of(call.q.ContiguousRows());
+  job.out = HeadRows::Of(call.out.ContiguousRows());
+  AppendAndAttend(call.layer, job, job.q.from(0, heads),
+                  job.q.from(0, heads + config_.num_kv_heads));
 }
 
 void PagedKVCacheObj::Append(int64_t layer, const TensorArg& k, const std::optional<TensorArg>& v) {

@@ -3,6 +3,7 @@
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <chrono>
+#include <set>
 
 #include "cache/retriever.h"
 #include "kernels/dispatch.h"
@@ -80,6 +81,21 @@ void PagedKVCacheObj::Wait(Lock& lock) {
   lock.unlock();  // Ctrl-C ends the wait, and its handler may call this cache
   if (TVMFFIEnvCheckSignals() != 0) throw ffi::EnvErrorAlreadySet();
   lock.lock();
+}
+
+// In the child of a fork, what other threads had begun will never end, so it is undone.
+void PagedKVCacheObj::ForgetOtherThreads() {
+  std::construct_at(&released_);  // destroying the old one would wait for its waiters
+  // Transfers are the parent's. Even letting go of a link could cancel one.
+  static auto& kept = *new std::vector<std::shared_ptr<SequenceLink>>;
+  for (auto& [id, seq] : sequences_) {
+    if (seq.link) kept.push_back(std::move(seq.link));
+  }
+  if (step_.open && !OwnsStep()) UndoStep();
+  for (const Growth& growth : std::exchange(unlocked_, {})) {
+    if (growth.count > 0) pages_.Undo(growth);
+    growth.seq->user = nullptr;
+  }
 }
 
 Sequence& PagedKVCacheObj::Await(Lock& lock, SeqId id) {
@@ -193,9 +209,18 @@ void PagedKVCacheObj::Publish(SeqId id, Ints tokens, std::string_view salt) {
   pages_.Publish(Claim(lock, id), tokens, salt);
 }
 
-void PagedKVCacheObj::Clear() {
+void PagedKVCacheObj::Clear(int64_t room) {
   LooseLinks loose;
   Lock lock(mutex_);
+  std::set<PageId> held;
+  for (const auto& [id, seq] : sequences_) {
+    if (id.hidden && room > 0) held.insert(seq.pages.begin(), seq.pages.end());
+  }
+  if (const int64_t most = (config_.num_pages - std::ssize(held)) * config_.page_size;
+      room > most) {
+    Fail(Error::kCacheFull, "this needs room for ", room, " tokens, but the cache can free only ",
+         most, held.empty() ? "; raise max_tokens" : "; release the keys that hold its pages");
+  }
   if (OwnsStep()) UndoStep();
   const auto in_use = [](const auto& entry) { return !entry.first.hidden && entry.second.user; };
   while (std::ranges::any_of(sequences_, in_use)) Wait(lock);

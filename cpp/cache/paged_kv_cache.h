@@ -5,6 +5,7 @@
 #include <tvm/ffi/object.h>
 
 #include <condition_variable>
+#include <list>
 #include <map>
 #include <mutex>
 #include <string>
@@ -13,6 +14,7 @@
 #include "cache/snapshot_header.h"
 #include "cache/step.h"
 #include "cache/token_io.h"
+#include "support/fork.h"
 #include "support/tensor.h"
 
 namespace kvffi {
@@ -75,7 +77,8 @@ class PagedKVCacheObj : public ffi::Object {
   void Pop(SeqId id, int64_t count);
   void EnableWindow(SeqId id, int64_t size, int64_t sinks);
   void Publish(SeqId id, Ints tokens, std::string_view salt);
-  void Clear();
+  // Raises CacheFullError, and clears nothing, unless that leaves room for this many tokens.
+  void Clear(int64_t room = 0);
   void Link(SeqId id, std::shared_ptr<SequenceLink> link);  // in the place of any other
   void Unlink(SeqId id, const SequenceLink* link);          // if the sequence still has that one
   SeqId NewHiddenId();
@@ -167,6 +170,7 @@ class PagedKVCacheObj : public ffi::Object {
   static void CheckCommitted(SeqId id, const Sequence& seq);
   bool AnyInUseElsewhere(Ints ids);
   void Wait(Lock& lock);
+  void ForgetOtherThreads();
   void Settle(Sequence& seq) { pages_.Settle(seq, std::ssize(sequences_)); }
 
   void CheckBatch(Ints ids, Ints lengths, std::optional<Ints> tree);
@@ -179,6 +183,7 @@ class PagedKVCacheObj : public ffi::Object {
 
   void CheckLayer(const char* what, int64_t layer) const;
   HeadRows CheckRows(const TensorArg& rows, int64_t heads, int64_t dim) const;
+  AttentionJob JobFor(double scale, int64_t heads, int64_t k_dim, int64_t v_dim) const;
   AttentionJob CheckCall(const AttentionCall& call, int64_t heads, int64_t k_dim,
                          int64_t v_dim) const;
   HeadRows CheckValues(const std::optional<TensorArg>& v) const;
@@ -206,6 +211,8 @@ class PagedKVCacheObj : public ffi::Object {
   int64_t last_hidden_id_ = 0;
   int64_t prefix_hits_ = 0;
   int64_t reused_tokens_ = 0;
+  std::list<Growth> unlocked_;  // of the saves and loads under way; a save's has no tokens
+  ForkGuard fork_guard_{mutex_, [this] { ForgetOtherThreads(); }};
 };
 
 class PagedKVCache : public ffi::ObjectRef {

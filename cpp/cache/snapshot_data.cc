@@ -124,10 +124,8 @@ void SequenceEncoder::WriteGroups(SnapshotWriter& writer, Sink& sink, Side side)
       for (int64_t head = 0; head < config.num_kv_heads; ++head, target += tensor.shape[3]) {
         // A tile that is still open in a step is written as it will be sealed.
         const Records records = pages_.store().Find(tile, header_.layer_begin + piece.layer, head);
-        ConvertRecord(
-            ActiveKernels(),
-            {records.data(side), records.type(side), side, config.head_dim, 0, kTileTokens},
-            side == Side::kKey ? config.storage.k : config.storage.v, target);
+        ConvertRecord(ActiveKernels(), records.lanes(side, config.head_dim),
+                      side == Side::kKey ? config.storage.k : config.storage.v, target);
       }
     }
     writer.Write(sink, tensor, piece.offset, piece.buffer);

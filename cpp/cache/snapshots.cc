@@ -11,23 +11,24 @@ namespace kvffi {
 // share tiles keep the lock, because kernels load whole tiles, other sequences' lanes included.
 class PagedKVCacheObj::Unlocked {
  public:
-  Unlocked(PagedKVCacheObj& cache, Lock& lock, Sequence& seq)
-      : cache_(cache), lock_(lock), seq_(seq) {
-    seq.user = ThisThread().get();
+  Unlocked(PagedKVCacheObj& cache, Lock& lock, const Growth& growth)
+      : cache_(cache), lock_(lock), growth_(cache.unlocked_.insert(cache.unlocked_.end(), growth)) {
+    growth.seq->user = ThisThread().get();
     if (cache.config_.page_size % kTileTokens == 0) lock.unlock();
   }
   Unlocked(const Unlocked&) = delete;
   Unlocked& operator=(const Unlocked&) = delete;
   ~Unlocked() {  // NOLINT(bugprone-exception-escape): the lock is known to be free
     if (!lock_.owns_lock()) lock_.lock();
-    seq_.user = nullptr;
+    growth_->seq->user = nullptr;
+    cache_.unlocked_.erase(growth_);
     cache_.released_.notify_all();
   }
 
  private:
   PagedKVCacheObj& cache_;
   Lock& lock_;
-  Sequence& seq_;
+  std::list<Growth>::iterator growth_;
 };
 
 void PagedKVCacheObj::Save(SeqId id, const SaveOptions& options,
@@ -48,7 +49,7 @@ void PagedKVCacheObj::Save(SeqId id, const SaveOptions& options,
   }
   const SequenceEncoder encoder(pages_, seq, std::move(header), /*with_state=*/!options.range);
   SnapshotWriter writer(encoder.header().ToManifest({config_, rope_, model_id_}));
-  const Unlocked unlocked(*this, lock, seq);
+  const Unlocked unlocked(*this, lock, {&seq, 0});
   encoder.Write(writer, open(writer.total_bytes()));
 }
 
@@ -64,7 +65,7 @@ void PagedKVCacheObj::Decode(Lock& lock, Sequence& seq, SnapshotReader& reader,
   if (growth.count > 0) pages_.Grow({&growth, 1}, Filling::kWhole);
   std::vector<float> importance;
   try {
-    const Unlocked unlocked(*this, lock, seq);
+    const Unlocked unlocked(*this, lock, growth);
     DecodeTokens(reader, header, pages_, seq, importance);
   } catch (...) {
     pages_.Undo(growth);
@@ -111,8 +112,6 @@ void PagedKVCacheObj::LoadMore(SeqId id, SnapshotReader& reader, std::optional<I
 
 namespace {
 
-using Cache = const PagedKVCache&;
-using Text = const std::string&;
 using MaybeTokens = const ffi::Optional<ffi::Shape>&;
 
 void SaveFile(Cache cache, int64_t id, Text path, MaybeTokens tokens, Text salt, bool durable) {
@@ -136,9 +135,7 @@ ffi::Tensor EncodeRange(Cache cache, int64_t id, int64_t begin, int64_t end, May
 }
 
 void AppendRange(Cache cache, int64_t id, ffi::TensorView data, MaybeTokens tokens, Text salt) {
-  const TensorArg bytes =
-      TensorArg("data", data).OnCpu().Type(kUInt8).Shape({kAnySize}).Contiguous();
-  const MemorySource source({bytes.data(), static_cast<size_t>(bytes.size(0))});
+  const MemorySource source(ByteArg("data", data));
   SnapshotReader reader(source, "the stored entry");
   cache->LoadMore(id, reader, AsInts(tokens), salt);
 }
@@ -182,11 +179,11 @@ TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
       .def("kvffi.cache.save", SaveFile)
       .def("kvffi.cache.load", LoadFile)
-      .def("kvffi.snapshot.encode", EncodeRange)
-      .def("kvffi.snapshot.append", AppendRange)
-      .def("kvffi.snapshot.describe", Describe)
-      .def("kvffi.snapshot.cache_for", CacheFor)
-      .def("kvffi.snapshot.identity", [](Cache cache) { return cache->identity().Text(); });
+      .def("kvffi._snapshot.encode", EncodeRange)
+      .def("kvffi._snapshot.append", AppendRange)
+      .def("kvffi._snapshot.describe", Describe)
+      .def("kvffi._snapshot.cache_for", CacheFor)
+      .def("kvffi._snapshot.identity", [](Cache cache) { return cache->identity().Text(); });
 }
 
 }  // namespace kvffi

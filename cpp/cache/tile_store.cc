@@ -36,9 +36,8 @@ int64_t TileStore::grain() const { return std::max<int64_t>(1, 1024 / config_.he
 void TileStore::Convert(Records source, Records target) const {
   for (const Side side : {Side::kKey, Side::kValue}) {
     if (side == Side::kValue && config_.latent()) continue;
-    ConvertRecord(ActiveKernels(),
-                  {source.data(side), source.type(side), side, config_.head_dim, 0, kTileTokens},
-                  target.type(side), target.data(side));
+    ConvertRecord(ActiveKernels(), source.lanes(side, config_.head_dim), target.type(side),
+                  target.data(side));
   }
 }
 
@@ -129,10 +128,9 @@ void TileStore::CopyToken(int64_t source_slot, int64_t target_slot) const {
   for (int64_t pair = 0; pair < num_pairs(); ++pair) {
     for (const Side side : {Side::kKey, Side::kValue}) {
       if (side == Side::kValue && config_.latent()) continue;
-      const auto lane = [&](int64_t slot) -> RecordLanes {
-        const Records records = Find(slot / kTileTokens, 0, pair);
-        const int64_t begin = slot % kTileTokens;
-        return {records.data(side), records.type(side), side, config_.head_dim, begin, begin + 1};
+      const auto lane = [&](int64_t slot) {
+        const int64_t at = slot % kTileTokens;
+        return Find(slot / kTileTokens, 0, pair).lanes(side, config_.head_dim, at, at + 1);
       };
       const TokenRows rows = {reinterpret_cast<std::byte*>(row.data()), 0, lane(source_slot).type};
       ReadLanes(kernels, lane(source_slot), rows, config_.head_dim);

@@ -26,6 +26,9 @@ struct Records {
 
   std::byte* data(Side side) const { return side == Side::kKey ? k : v; }
   Dtype type(Side side) const { return side == Side::kKey ? format.k : format.v; }
+  RecordLanes lanes(Side side, int64_t dim, int64_t begin = 0, int64_t end = kTileTokens) const {
+    return {data(side), type(side), side, dim, begin, end};
+  }
 };
 
 class TileStore {

@@ -58,8 +58,7 @@ void WriteTokens(const Pages& pages, const TokenRange& range, Side side, HeadRow
     const bool sealed = config.quantized() && !pages.store().is_open(run.tile);
     for (int64_t head = 0; head < config.num_kv_heads; ++head) {
       const Records records = pages.store().Find(run.tile, range.layer, head);
-      const RecordLanes lanes = {records.data(side), records.type(side), side,
-                                 config.head_dim,    run.begin,          run.end};
+      const RecordLanes lanes = records.lanes(side, config.head_dim, run.begin, run.end);
       TokenRows source = rows.tokens(run.index - range.begin, head);
       if (rope.table != nullptr) {
         source = Rotated(kernels, source, run.size(), config.head_dim, rope,
@@ -82,8 +81,7 @@ void ReadTokens(const Pages& pages, const TokenRange& range, Side side, HeadRows
     for (int64_t head = 0; head < config.num_kv_heads; ++head) {
       const Records records = last ? pages.store().FindUnsealed(run.tile, range.layer, head)
                                    : pages.store().Find(run.tile, range.layer, head);
-      ReadLanes(kernels,
-                {records.data(side), records.type(side), side, config.head_dim, run.begin, run.end},
+      ReadLanes(kernels, records.lanes(side, config.head_dim, run.begin, run.end),
                 rows.tokens(run.index - range.begin, head), dim);
     }
   });

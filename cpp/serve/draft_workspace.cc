@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "serve/function_table.h"
+#include "support/fork.h"
 
 namespace kvffi {
 namespace {
@@ -109,6 +110,7 @@ class DraftTokenWorkspaceManager : public ffi::Object {
   std::mutex mutex_;
   std::vector<int64_t> references_;  // by slot
   std::vector<int64_t> free_;        // a stack, whose capacity holds every slot
+  ForkGuard fork_guard_{mutex_};
 };
 
 }  // namespace

@@ -37,6 +37,7 @@ struct TvmSettingsObj : ffi::Object {
 struct Installation {
   std::mutex mutex;
   ffi::Optional<OptionMap> options;
+  ForkGuard fork_guard{mutex};
 }& installation = *new Installation;
 
 // Returns the options that were in force, so that the caller can put them back.
@@ -61,7 +62,7 @@ std::optional<StorageSettings> Installed() {
 int64_t StageOfThisWorker(int64_t num_stages) {
   if (num_stages == 1) return 0;
   auto world_size = ffi::Function::GetGlobal("runtime.disco.world_size");
-  if (!world_size) world_size = ffi::Function::GetGlobalRequired("kvffi.disco.world_size");
+  if (!world_size) world_size = ffi::Function::GetGlobalRequired("kvffi._disco.world_size");
   const auto workers = (*world_size)().cast<int64_t>();
   if (workers % num_stages != 0) {
     Fail(Error::kValue, "the model has ", num_stages, " stages, which must divide the ", workers,

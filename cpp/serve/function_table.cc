@@ -48,7 +48,7 @@ constexpr std::array kSuppliedOnCpu = {"gather_probs"sv, "scatter_probs"sv,
                                        "verify_drafts"sv};
 
 template <size_t N>
-bool Contains(const std::array<std::string_view, N>& names, std::string_view name) {
+bool IsAmong(const std::array<std::string_view, N>& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
@@ -66,23 +66,6 @@ void CheckSplit(const JsonObject& metadata, const char* key, const char* name, i
   }
 }
 
-// target[offset : offset + n] = source, for a source of shape [n, hidden] on any device.
-ffi::Tensor CopyEmbeddingToOffset(const ffi::Tensor& source, ffi::Tensor target, int64_t offset) {
-  if (!source.defined() || !target.defined()) Fail(Error::kType, "expected two tensors, not None");
-  TensorArg("target", target).Shape({kAnySize, kAnySize}).Contiguous();
-  TensorArg("source", source).Shape({kAnySize, target.size(1)}).Type(target.dtype()).Contiguous();
-  if (offset < 0 || offset > target.size(0) - source.size(0)) {
-    Fail(Error::kValue, source.size(0), " rows at offset ", offset, " do not fit a target of ",
-         target.size(0));
-  }
-  DLTensor rows = *target.GetDLTensorPtr();
-  std::array shape = {source.size(0), source.size(1)};
-  rows.shape = shape.data();
-  rows.byte_offset += TensorBytes(ffi::Shape{offset, shape[1]}, target.dtype());
-  CopyTensor(source, &rows);
-  return target;
-}
-
 }  // namespace
 
 FunctionTable::FunctionTable(ffi::AnyView library, DLDevice device, ffi::String config,
@@ -94,9 +77,9 @@ FunctionTable::FunctionTable(ffi::AnyView library, DLDevice device, ffi::String 
       workers_(Workers::For(session)),
       local_model_(LoadHere(*workers_, library, device)),
       metadata_text_(MetadataText(local_model_)),
-      metadata_(JsonObject::Parse("the model's metadata", metadata_text_)),
+      metadata_(Metadata(local_model_)),
       model_(local_model_) {
-  JsonObject::Parse("config", config_);
+  JsonObject::Parse("config", std::string(config_));
   CheckSplit(metadata_, "tensor_parallel_shards", "shards", shards);
   CheckSplit(metadata_, "pipeline_parallel_stages", "stages", stages);
   if (shards * stages != workers_->count()) {
@@ -133,7 +116,7 @@ ffi::Optional<ffi::Function> FunctionTable::StateConstructor() {
   if (metadata_.Get<std::string>("kv_state_kind", "kv_cache") != "hybrid") {
     // A host may turn a window on in its config.
     const auto window =
-        JsonObject::Parse("config", config_).Get<int64_t>("sliding_window_size", -1);
+        JsonObject::Parse("config", std::string(config_)).Get<int64_t>("sliding_window_size", -1);
     if (window == -1 && metadata_.Get<int64_t>("sliding_window_size", -1) == -1) {
       if (auto function = FromModel("create_flashinfer_paged_kv_cache")) return function;
     }
@@ -144,23 +127,23 @@ ffi::Optional<ffi::Function> FunctionTable::StateConstructor() {
 
 ffi::Optional<ffi::Function> FunctionTable::Resolve(const std::string& name) {
   const bool on_cpu = device_.device_type == kDLCPU;
-  const bool supplied = on_cpu && Contains(kSuppliedOnCpu, name);
+  const bool supplied = on_cpu && IsAmong(kSuppliedOnCpu, name);
   if (name == "create_kv_cache") return StateConstructor();
   if (name == "copy_embedding_to_offset") return SessionFunction("kvffi.copy_embedding_to_offset");
   if (name == "send_last_stage_to_worker0") {
     return ffi::Function::FromTyped([workers = workers_, sender = (stages_ - 1) * shards_](
                                         ffi::AnyView value, ffi::Shape shape, DLDataType dtype) {
       if (sender == 0) return ffi::Any(value);
-      return workers->Call("kvffi.send_last_stage_to_worker0", sender, value, shape, dtype);
+      return workers->Call("kvffi._worker.send_last_stage", sender, value, shape, dtype);
     });
   }
-  if (Contains(kBuiltins, name)) {
+  if (IsAmong(kBuiltins, name)) {
     const ffi::String global = "vm.builtin." + name;
     const auto function = ffi::Function::GetGlobal(global);
     return function && workers_->remote() ? SessionFunction(global) : function;
   }
-  if (Contains(kLocalOnGpu, name) && on_cpu) return std::nullopt;
-  if (Contains(kLocal, name) || Contains(kLocalOnGpu, name)) {
+  if (IsAmong(kLocalOnGpu, name) && on_cpu) return std::nullopt;
+  if (IsAmong(kLocal, name) || IsAmong(kLocalOnGpu, name)) {
     auto function = FindFunction(local_model_, name);
     if (!function && supplied) return ffi::Function::GetGlobal("kvffi." + name);
     return function;
@@ -246,7 +229,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
            })
       .def_method("kvffi.function_table.metadata", &FunctionTable::metadata)
       .def_method("kvffi.function_table.config", &FunctionTable::config)
-      .def_method("kvffi.function_table.has", &FunctionTable::Has)
+      .def_method("kvffi.function_table.contains", &FunctionTable::Contains)
       .def_method("kvffi.function_table.get", &FunctionTable::Get)
       .def_method("kvffi.function_table.load_params", &FunctionTable::LoadParams)
       .def_method("kvffi.function_table.empty", &FunctionTable::Empty)
@@ -254,8 +237,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def_method("kvffi.function_table.from_worker0", &FunctionTable::FromWorker0)
       .def_method("kvffi.function_table.debug_call_func_on_all_workers",
                   &FunctionTable::DebugCallFuncOnAllWorkers)
-      .def_method("kvffi.function_table.session_function", &FunctionTable::SessionFunction)
-      .def("kvffi.copy_embedding_to_offset", CopyEmbeddingToOffset);
+      .def_method("kvffi.function_table.session_function", &FunctionTable::SessionFunction);
 }
 
 }  // namespace kvffi

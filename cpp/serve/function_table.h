@@ -6,8 +6,8 @@
 #include <mutex>
 #include <string>
 
-#include "serve/function_table_load.h"
-#include "serve/function_table_workers.h"
+#include "serve/model.h"
+#include "serve/workers.h"
 
 namespace kvffi {
 
@@ -20,7 +20,7 @@ class FunctionTable : public ffi::Object {
   ffi::String metadata() const { return metadata_text_; }
   ffi::String config() const { return config_; }
 
-  bool Has(const std::string& name) { return Find(name).has_value(); }
+  bool Contains(const std::string& name) { return Find(name).has_value(); }
   ffi::Function Get(const std::string& name);
 
   ffi::Any LoadParams(ffi::AnyView folder);

@@ -16,11 +16,6 @@ struct Shutdown {
   bool begun = false;
 }& shutdown = *new Shutdown;
 
-std::string Name(RequestKey key) {
-  constexpr std::array kKinds = {"request ", "prefix ", "the decoder cache of request "};
-  return Concat(kKinds[key.kind], key.id, " of model ", key.model);
-}
-
 int64_t BytesOf(const ffi::Tensor& tensor) {
   if (!tensor.defined()) Fail(Error::kType, "a tensor is needed, but got None");
   return static_cast<int64_t>(ffi::GetDataSize(tensor.numel(), tensor.dtype()));
@@ -46,27 +41,11 @@ int64_t CheckedBatchBytes(const Tensors& tensors) {
   return bytes;
 }
 
-// Part of a tensor, which it keeps alive.
-struct Part {
-  ffi::Tensor owner;
-  int64_t offset;
-
-  void AllocData(DLTensor* view) const {
-    // Many consumers ignore byte_offset, so it is used only where `data` is no address.
-    const bool address = IsHost(owner.device()) || owner.device().device_type == kDLCUDA;
-    const uint64_t skip = owner.byte_offset() + offset;
-    view->data = static_cast<std::byte*>(owner.data_ptr()) + (address ? skip : 0);
-    view->byte_offset = address ? 0 : skip;
-  }
-  static void FreeData(DLTensor* /*view*/) {}
-};
-
 Tensors Views(const Tensors& tensors, int64_t offset, int64_t size) {
   Tensors views;
   views.reserve(static_cast<int64_t>(tensors.size()));
   for (const ffi::Tensor& tensor : tensors) {
-    views.push_back(ffi::Tensor::FromNDAlloc(Part{tensor, offset}, ffi::ShapeView(&size, 1), kUInt8,
-                                             tensor.device()));
+    views.push_back(ViewOf(tensor, offset, ffi::ShapeView(&size, 1), kUInt8));
   }
   return views;
 }
@@ -82,6 +61,11 @@ Tensors Copies(const Tensors& views) {
 }
 
 }  // namespace
+
+std::string RequestKey::Name() const {
+  constexpr std::array kKinds = {"request ", "prefix ", "the decoder cache of request "};
+  return Concat(kKinds[kind], id, " of model ", model);
+}
 
 // Holds the lock for one call, and lets go of what the call dropped only after unlocking.
 class RequestCache::Call {
@@ -125,14 +109,14 @@ RequestCache::Binding* RequestCache::Find(RequestKey key) {
 
 RequestCache::Binding& RequestCache::Require(RequestKey key) {
   if (Binding* binding = Find(key)) return *binding;
-  Fail(Error::kKey, Name(key), " is not bound",
+  Fail(Error::kKey, key.Name(), " is not bound",
        ttl_ && key.kind == RequestKey::kRequest ? ", or has expired" : "");
 }
 
 RequestCache::Binding* RequestCache::Replaced(RequestKey key, bool replace) {
   Binding* binding = Find(key);
   if (binding == nullptr || replace) return binding;
-  Fail(Error::kValue, Name(key), " is already bound; release it, or pass replace=True");
+  Fail(Error::kValue, key.Name(), " is already bound; release it, or pass replace=True");
 }
 
 void RequestCache::CheckRoom(int64_t added, const Binding* replaced) const {
@@ -395,6 +379,13 @@ void RequestCache::ExpireUntilIdle() {
     if (shutdown.begun) return;
     const Call call(*this);
   }
+}
+
+// The child of a fork has no expiry thread until its next request starts one.
+void RequestCache::ForgetOtherThreads() {
+  std::construct_at(&changed_);
+  std::construct_at(&shutdown.mutex);
+  expiring_ = false;
 }
 
 void RequestCache::StopExpiring() {

@@ -23,6 +23,8 @@ struct RequestKey {
   Kind kind;
   uint64_t id;
   uint64_t model;
+
+  std::string Name() const;
 };
 
 struct RequestLimits {
@@ -124,6 +126,7 @@ class RequestCache : public std::enable_shared_from_this<RequestCache> {
   void Expire(Call& call);
   void StartExpiring();
   void ExpireUntilIdle();
+  void ForgetOtherThreads();
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -136,6 +139,7 @@ class RequestCache : public std::enable_shared_from_this<RequestCache> {
   std::array<Table, 3> tables_;
   std::array<ByModel, 2> shelves_;
   std::list<Waiting> waiting_;
+  ForkGuard fork_guard_{mutex_, [this] { ForgetOtherThreads(); }};
 };
 
 }  // namespace kvffi

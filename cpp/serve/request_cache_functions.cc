@@ -1,7 +1,7 @@
 // Registers kvffi.KvCacheManager, and its methods as kvffi.manager.*.
 //
 // The FFI has no unsigned integers, so ids travel as their bit patterns. A key is three arguments:
-// its kind (0 request, 1 prefix, 2 decoder cache), its id and its model.
+// its kind (0 request, 1 prefix), its id and its model. A decoder's has no kind.
 #include <tvm/ffi/reflection/registry.h>
 
 #include "cache/functions.h"
@@ -27,8 +27,12 @@ struct ManagerRef : ffi::ObjectRef {
 using Manager = const ManagerRef&;
 
 RequestKey Key(int64_t kind, int64_t id, int64_t model) {
-  return {static_cast<RequestKey::Kind>(CheckRange("a key's kind", kind, 0, RequestKey::kDecoder)),
+  return {static_cast<RequestKey::Kind>(CheckRange("a key's kind", kind, 0, RequestKey::kPrefix)),
           static_cast<uint64_t>(id), static_cast<uint64_t>(model)};
+}
+
+RequestKey DecoderKey(int64_t id, int64_t model) {
+  return {RequestKey::kDecoder, static_cast<uint64_t>(id), static_cast<uint64_t>(model)};
 }
 
 // A method that takes a key, as a function that takes the manager and the key's three numbers.
@@ -36,6 +40,13 @@ template <typename Result, typename... Args>
 auto ByKey(Result (RequestCache::*method)(RequestKey, Args...)) {
   return [method](Manager manager, int64_t kind, int64_t id, int64_t model, Args... args) {
     return (*manager->cache.*method)(Key(kind, id, model), args...);
+  };
+}
+
+template <typename Result, typename... Args>
+auto ByDecoderKey(Result (RequestCache::*method)(RequestKey, Args...)) {
+  return [method](Manager manager, int64_t id, int64_t model, Args... args) {
+    return (*manager->cache.*method)(DecoderKey(id, model), args...);
   };
 }
 
@@ -48,11 +59,15 @@ void SetLimits(Manager manager, ffi::Optional<int64_t> max_bytes, ffi::Optional<
   manager->cache->SetLimits({AsOptional(max_bytes), AsOptional(ttl)});
 }
 
-ManagerRef Create() { return ManagerRef(ffi::make_object<ManagerObj>()); }
+ManagerRef Create(ffi::Optional<int64_t> max_bytes, ffi::Optional<double> ttl) {
+  ManagerRef manager(ffi::make_object<ManagerObj>());
+  SetLimits(manager, std::move(max_bytes), std::move(ttl));
+  return manager;
+}
 
 // Never destroyed: at exit, whatever owns its tensors may have gone first.
 ManagerRef Default() {
-  static const ManagerRef& manager = *new ManagerRef(Create());
+  static const ManagerRef& manager = *new ManagerRef(Create({}, {}));
   return manager;
 }
 
@@ -67,6 +82,28 @@ OptionMap Stats(Manager manager) {
           {"expired", stats.expired}};
 }
 
+ffi::ObjectRef Query(Manager manager, int64_t kind, int64_t id, int64_t model) {
+  const RequestKey key = Key(kind, id, model);
+  ffi::ObjectRef content = manager->cache->Query(key);
+  if (content.as<HeldSequenceObj>() == nullptr) return content;
+  Fail(Error::kType, key.Name(), " holds a sequence, not bytes; use fork_sequence");
+}
+
+void BindSequence(Manager manager, int64_t kind, int64_t id, int64_t model, Cache cache,
+                  int64_t seq_id, ffi::Optional<int64_t> length, bool replace) {
+  const HeldSequence held(ffi::make_object<HeldSequenceObj>(cache, seq_id, AsOptional(length)));
+  manager->cache->Put(Key(kind, id, model), held, replace);
+}
+
+int64_t ForkSequence(Manager manager, int64_t kind, int64_t id, int64_t model, int64_t seq_id) {
+  const RequestKey key = Key(kind, id, model);
+  const ffi::ObjectRef content = manager->cache->Query(key);
+  const auto* held = content.as<HeldSequenceObj>();
+  if (held == nullptr) Fail(Error::kType, key.Name(), " holds bytes, not a sequence; use query");
+  held->cache()->Fork(held->id(), seq_id, std::nullopt);
+  return held->cache()->Length(held->id());
+}
+
 void SetReservedBuffers(Manager manager, const ffi::Map<int64_t, ffi::Tensor>& buffers) {
   RequestCache::ByModel shelf;
   for (const auto& [model, buffer] : buffers) shelf[model] = {buffer};
@@ -75,6 +112,13 @@ void SetReservedBuffers(Manager manager, const ffi::Map<int64_t, ffi::Tensor>& b
 
 void RegisterDecodeSide() {
   ffi::reflection::GlobalDef()
+      .def("kvffi.manager.save_decoder_cache",
+           [](Manager manager, int64_t id, int64_t model, const ffi::Tensor& tensor, bool replace) {
+             manager->cache->Put(DecoderKey(id, model), tensor, replace);
+           })
+      .def("kvffi.manager.decoder_cache", ByDecoderKey(&RequestCache::Query))
+      .def("kvffi.manager.has_decoder_cache", ByDecoderKey(&RequestCache::Contains))
+      .def("kvffi.manager.release_decoder_cache", ByDecoderKey(&RequestCache::Release))
       .def("kvffi.manager.clear_decoder_caches", Plain(&RequestCache::ClearDecoderCaches))
       .def("kvffi.manager.set_reserved_buffers", SetReservedBuffers)
       .def("kvffi.manager.reserved_buffer",
@@ -93,24 +137,11 @@ void RegisterDecodeSide() {
            [](Manager manager) { manager->cache->SetShelf(RequestCache::kBlocks, {}); });
 }
 
-void RegisterHeldSequences() {
-  ffi::reflection::ObjectDef<HeldSequenceObj>();  // NOLINT(bugprone-unused-raii)
-  ffi::reflection::GlobalDef()
-      .def("kvffi.held.create",
-           [](const PagedKVCache& cache, int64_t parent, ffi::Optional<int64_t> length) {
-             return HeldSequence(
-                 ffi::make_object<HeldSequenceObj>(cache, parent, AsOptional(length)));
-           })
-      .def("kvffi.held.fork", [](const HeldSequence& held, int64_t child) {
-        held->cache()->Fork(held->id(), child, std::nullopt);
-        return held->cache()->Length(held->id());
-      });
-}
-
 }  // namespace
 
 TVM_FFI_STATIC_INIT_BLOCK() {
-  ffi::reflection::ObjectDef<ManagerObj>();  // NOLINT(bugprone-unused-raii)
+  ffi::reflection::ObjectDef<ManagerObj>();       // NOLINT(bugprone-unused-raii)
+  ffi::reflection::ObjectDef<HeldSequenceObj>();  // NOLINT(bugprone-unused-raii)
   ffi::reflection::GlobalDef()
       .def("kvffi.manager.create", Create)
       .def("kvffi.manager.default", Default)
@@ -119,8 +150,9 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def("kvffi.manager.add_batch", Plain(&RequestCache::AddBatch))
       .def("kvffi.manager.release_batch", Plain(&RequestCache::ReleaseBatch))
       .def("kvffi.manager.bind", ByKey(&RequestCache::Bind))
-      .def("kvffi.manager.put", ByKey(&RequestCache::Put))
-      .def("kvffi.manager.query", ByKey(&RequestCache::Query))
+      .def("kvffi.manager.query", Query)
+      .def("kvffi.manager.bind_sequence", BindSequence)
+      .def("kvffi.manager.fork_sequence", ForkSequence)
       .def("kvffi.manager.contains", ByKey(&RequestCache::Contains))
       .def("kvffi.manager.release", ByKey(&RequestCache::Release))
       .def("kvffi.manager.shrink", ByKey(&RequestCache::Shrink))
@@ -128,9 +160,11 @@ TVM_FFI_STATIC_INIT_BLOCK() {
            [](Manager manager, int64_t id) { return manager->cache->ReleaseRequest(id); })
       .def("kvffi.manager.clear_prompts", Plain(&RequestCache::ClearPrompts))
       .def("kvffi.manager.clear", Plain(&RequestCache::Clear))
-      .def("kvffi.manager.stop_expiring", RequestCache::StopExpiring);
+      // Whatever a key holds, for transfers.
+      .def("kvffi._manager.content", ByKey(&RequestCache::Query))
+      .def("kvffi._manager.put", ByKey(&RequestCache::Put))
+      .def("kvffi._manager.stop_expiring", RequestCache::StopExpiring);
   RegisterDecodeSide();
-  RegisterHeldSequences();
 }
 
 }  // namespace kvffi

@@ -187,11 +187,11 @@ void PrepareImport(const PagedKVCache& cache, int64_t id, const ffi::String& tex
          config.num_pages * config.page_size);
   }
   CheckFields(metadata, Contents(config, id, length));
-  cache->Clear();
+  cache->Clear(/*room=*/length);
   cache->AddSequence(id);
   try {
     cache->BeginFill(id, length);
-  } catch (...) {  // a request cache still holds too many pages
+  } catch (...) {  // another thread was quicker to take the pages
     cache->RemoveSequence(id);
     throw;
   }

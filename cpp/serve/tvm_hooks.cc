@@ -10,13 +10,21 @@
 namespace kvffi {
 namespace {
 
-using Cache = const PagedKVCache&;
 using ffi::Shape;
 using ffi::Tensor;
 using ffi::TensorView;
 using Scope = PagedKVCacheObj::Scope;
 
-constexpr std::string_view kOurPrefix = "kvffi.builtin.";
+constexpr std::string_view kOurPrefix = "kvffi._builtin.";
+
+// TVM's functions that take and do the same as one of kvffi.cache.*.
+constexpr std::pair<const char*, const char*> kSynonyms[] = {
+    {"kv_state_clear", "clear"},
+    {"kv_state_remove_sequence", "remove_sequence"},
+    {"kv_state_popn", "pop"},
+    {"attention_kv_cache_commit_accepted_token_tree_nodes", "commit"},
+    {"attention_kv_cache_get_sequence_length", "length"},
+    {"attention_kv_cache_get_query_positions", "query_positions"}};
 
 // TVM numbers layers through the whole model, and a cache within its stage.
 int64_t LocalLayer(Cache cache, int64_t layer) {
@@ -120,15 +128,12 @@ void RegisterState() {
   const auto alias = [](const char* builtin, auto function) {
     ffi::reflection::GlobalDef().def(Concat(kOurPrefix, "kv_state_", builtin).c_str(), function);
   };
-  alias("clear", [](Cache cache) { cache->Clear(); });
   alias("add_sequence", [](Cache cache, int64_t id) { cache->AddSequence(id); });
-  alias("remove_sequence", [](Cache cache, int64_t id) { cache->RemoveSequence(id); });
   alias("fork_sequence", [](Cache cache, int64_t parent, int64_t child, int64_t position) {
     cache->Fork(parent, child, position == -1 ? std::nullopt : std::optional(position));
   });
-  alias("popn", [](Cache cache, int64_t id, int64_t count) { cache->Pop(id, count); });
   alias("end_forward", [](Cache cache) { cache->EndForward(); });
-  ffi::reflection::GlobalDef().def_packed("kvffi.builtin.kv_state_begin_forward", BeginForward);
+  ffi::reflection::GlobalDef().def_packed("kvffi._builtin.kv_state_begin_forward", BeginForward);
 }
 
 void RegisterAttention() {
@@ -137,17 +142,12 @@ void RegisterAttention() {
                                      function);
   };
   alias("enable_sliding_window_for_seq", EnableWindow);
-  alias("commit_accepted_token_tree_nodes", [](Cache cache, const Shape& ids, const Shape& leaves) {
-    cache->Commit(AsInts(ids), AsInts(leaves));
-  });
   alias("empty", [](Cache cache) { return cache->Stats().sequences == 0; });
   alias("get_num_available_pages", [](Cache cache) {
     const CacheStats stats = cache->Stats();
     return stats.free_pages + stats.cached_pages;
   });
   alias("get_total_sequence_length", [](Cache cache) { return cache->Stats().tokens; });
-  alias("get_sequence_length", [](Cache cache, int64_t id) { return cache->Length(id); });
-  alias("get_query_positions", [](Cache cache) { return cache->QueryPositions(); });
   alias("attention_with_fused_qkv",
         [](Cache cache, int64_t layer, double scale, TensorView qkv, TensorView out) {
           cache->FusedAttention({LocalLayer(cache, layer), scale, {"qkv", qkv}, {"out", out}});
@@ -197,6 +197,10 @@ void HookConstructor() {
 }  // namespace
 
 void HookTvmCacheFunctions() {
+  for (const auto& [builtin, own] : kSynonyms) {
+    ffi::Function::SetGlobal(Concat(kOurPrefix, builtin),
+                             ffi::Function::GetGlobalRequired(Concat("kvffi.cache.", own)));
+  }
   for (const std::string name : ffi::Function::ListGlobalNames()) {
     if (!name.starts_with(kOurPrefix)) continue;
     Hook("vm.builtin." + name.substr(kOurPrefix.size()), ffi::Function::GetGlobalRequired(name));

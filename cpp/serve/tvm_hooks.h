@@ -4,7 +4,7 @@
 namespace kvffi {
 
 // Replaces each with one that serves our cache and forwards anything else to the original. What
-// serves `vm.builtin.X` is the function registered as `kvffi.builtin.X`.
+// serves `vm.builtin.X` is the function registered as `kvffi._builtin.X`.
 void HookTvmCacheFunctions();
 
 }  // namespace kvffi

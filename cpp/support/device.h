@@ -5,11 +5,6 @@
 
 namespace kvffi {
 
-// Whether the CPU can read the device's memory.
-inline bool IsHost(DLDevice device) {
-  return device.device_type == kDLCPU || device.device_type == kDLCUDAHost;
-}
-
 // Contiguous tensors. On the CPU these are EmptyTensor and ZerosTensor.
 ffi::Tensor EmptyTensorOn(ffi::ShapeView shape, DLDataType dtype, DLDevice device);
 ffi::Tensor ZerosTensorOn(ffi::ShapeView shape, DLDataType dtype, DLDevice device);

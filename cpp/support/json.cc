@@ -25,8 +25,20 @@ json::Object ParseJsonObject(std::string_view text, Error error, std::string_vie
   tvm::ffi::String problem;
   const json::Value value = json::Parse(tvm::ffi::String(text.data(), text.size()), &problem);
   const auto object = value.as<json::Object>();
-  if (!problem.empty() || !object) Fail(error, what, " is not a JSON object");
+  if (!problem.empty()) Fail(error, what, " is not valid JSON: ", Quote(std::string(problem)));
+  if (!object) Fail(error, what, " is not a JSON object");
   return *object;
+}
+
+JsonObject::JsonObject(std::string source, const json::Value& value) : source_(std::move(source)) {
+  const auto fields = value.as<json::Object>();
+  if (!fields) Fail(Error::kValue, source_, " has something else where a JSON object belongs");
+  fields_ = *fields;
+}
+
+JsonObject JsonObject::Parse(std::string source, std::string_view text) {
+  const json::Object fields = ParseJsonObject(text, Error::kValue, source);
+  return {std::move(source), fields};
 }
 
 std::string JsonString(std::string_view text) {

@@ -46,8 +46,12 @@ template <typename Owner>
 struct Borrowed {
   Owner owner;
   void* data;
+  uint64_t byte_offset = 0;
 
-  void AllocData(DLTensor* tensor) const { tensor->data = data; }
+  void AllocData(DLTensor* tensor) const {
+    tensor->data = data;
+    tensor->byte_offset = byte_offset;
+  }
   static void FreeData(DLTensor* /*tensor*/) {}
 };
 
@@ -85,9 +89,9 @@ std::string ShapeText(ffi::ShapeView shape) {
 
 const TensorArg& TensorArg::On(DLDevice device) const {
   const DLDevice own = view_.device();
-  const bool host = own.device_type == kDLCPU || own.device_type == kDLCUDAHost;
+
   const bool same = own.device_type == device.device_type && own.device_id == device.device_id;
-  if (device.device_type == kDLCPU ? !host : !same) {
+  if (device.device_type == kDLCPU ? !IsHost(own) : !same) {
     Fail(Error::kValue, name_, " must be on ", DeviceName(device), ", but is on ", DeviceName(own));
   }
   return *this;
@@ -186,6 +190,21 @@ int64_t TensorArg::stride(int axis) const {
   for (int later = axis < 0 ? axis + view_.ndim() + 1 : axis + 1; later < view_.ndim(); ++later)
     stride *= size(later);
   return stride;
+}
+
+ffi::Tensor ViewOf(const ffi::Tensor& owner, int64_t offset, ffi::ShapeView shape,
+                   DLDataType dtype) {
+  Borrowed<ffi::Tensor> part = {owner, owner.data_ptr(), owner.byte_offset() + offset};
+  // Many consumers ignore byte_offset, so it is used only where `data` is no address.
+  if (IsHost(owner.device()) || owner.device().device_type == kDLCUDA) {
+    part.data = static_cast<std::byte*>(part.data) + std::exchange(part.byte_offset, 0);
+  }
+  return ffi::Tensor::FromNDAlloc(part, shape, dtype, owner.device());
+}
+
+std::span<const std::byte> ByteArg(const char* name, ffi::TensorView view) {
+  const TensorArg bytes = TensorArg(name, view).OnCpu().Type(kUInt8).Shape({kAnySize}).Contiguous();
+  return {bytes.data(), static_cast<size_t>(bytes.size(0))};
 }
 
 int64_t TensorBytes(ffi::ShapeView shape, DLDataType dtype) {

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <initializer_list>
+#include <span>
 #include <string>
 
 #include "support/error.h"
@@ -23,6 +24,11 @@ inline constexpr DLDataType kFloat32 = {kDLFloat, 32, 1};
 
 // In an expected shape: a size that the caller is free to choose.
 inline constexpr int64_t kAnySize = -1;
+
+// Whether the CPU can read the device's memory.
+inline bool IsHost(DLDevice device) {
+  return device.device_type == kDLCPU || device.device_type == kDLCUDAHost;
+}
 
 DLDataType ToDLDataType(Dtype type);
 std::string DeviceName(DLDevice device);
@@ -80,6 +86,13 @@ class TensorArg {
 // Contiguous CPU tensors, aligned to 64 bytes as TVM wants. Zeros are committed lazily.
 ffi::Tensor EmptyTensor(ffi::ShapeView shape, DLDataType dtype);
 ffi::Tensor ZerosTensor(ffi::ShapeView shape, DLDataType dtype);
+
+// A contiguous tensor that starts `offset` bytes into `owner`, and keeps it alive.
+ffi::Tensor ViewOf(const ffi::Tensor& owner, int64_t offset, ffi::ShapeView shape,
+                   DLDataType dtype);
+
+// An argument that must be a flat uint8 tensor on the CPU.
+std::span<const std::byte> ByteArg(const char* name, ffi::TensorView view);
 
 // Checks that no size is negative and that the product fits.
 int64_t TensorBytes(ffi::ShapeView shape, DLDataType dtype);

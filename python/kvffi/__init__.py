@@ -13,7 +13,7 @@ from .request_cache import KvCacheManager, ManagerStats, PrefixKey, RequestKey
 from .settings import Retrieval, Rope
 
 if TYPE_CHECKING:
-    from . import ktransformers
+    from . import disco, ktransformers
     from .stores import PrefixStats, PrefixStore, Store, StoreError, open_store
     from .transfer import Transfer
 
@@ -36,6 +36,7 @@ __all__ = [
     "Store",
     "StoreError",
     "Transfer",
+    "disco",
     "install",
     "ktransformers",
     "merge_attention",
@@ -46,6 +47,7 @@ __all__ = [
 
 # Every `import tvm` imports this package, so what no model needs is loaded on first use.
 _LAZY = {
+    "disco": "disco",
     "ktransformers": "ktransformers",
     "Transfer": "transfer",
     **dict.fromkeys(["PrefixStats", "PrefixStore", "Store", "StoreError", "open_store"], "stores"),

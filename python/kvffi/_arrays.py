@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import tvm_ffi
@@ -16,8 +14,6 @@ Array: TypeAlias = Any
 
 DtypeLike: TypeAlias = Any
 """A type's name, or a NumPy, PyTorch or TVM dtype."""
-
-Integers: TypeAlias = Iterable[SupportsIndex]
 
 
 class _WritableAlias:
@@ -55,16 +51,14 @@ def writable(name: str, array: Array) -> Array:
     return readable(name, array)
 
 
-def integers(name: str, values: Integers) -> list[int]:
-    """Whole numbers from a list, range or array. Floats are refused, not truncated."""
-    try:
-        if isinstance(values, tvm_ffi.Tensor):
-            values = np.from_dlpack(values)
-        if hasattr(values, "tolist"):
-            values = values.tolist()
-        return list(map(operator.index, values))
-    except TypeError:
-        raise TypeError(f"{name} must be a flat sequence of integers") from None
+def as_numpy(tensor: tvm_ffi.Tensor) -> np.ndarray[Any, Any]:
+    """A view of a CPU tensor. NumPy cannot import bfloat16, so that goes through uint16."""
+    if tensor.dtype != "bfloat16":
+        return np.from_dlpack(tensor)
+    import ml_dtypes  # comes with TVM
+
+    words = np.from_dlpack(_ffi.get("kvffi._reinterpret")(tensor, "uint16"))
+    return np.asarray(words.view(ml_dtypes.bfloat16))
 
 
 def dtype_name(dtype: DtypeLike) -> str:
@@ -79,6 +73,10 @@ def as_device(device: tvm_ffi.Device | str | None) -> tvm_ffi.Device | None:
     if device is None or isinstance(device, tvm_ffi.Device):
         return device
     return tvm_ffi.device(str(device).strip().lower())
+
+
+def device_or_cpu(device: tvm_ffi.Device | str | None) -> tvm_ffi.Device:
+    return as_device(device) or tvm_ffi.device("cpu")
 
 
 def result(tensor: Array) -> tvm_ffi.Tensor:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from . import _ffi
-from ._arrays import Integers, integers, readable
+from ._arrays import readable
+from ._numbers import Integers, maybe_integers
 from .cache import PagedKVCache, PathLike
 
 
@@ -22,8 +23,8 @@ def encode(
     salt: str = "",
 ) -> memoryview:
     """A snapshot of tokens `[start, end)`, which `tokens` names."""
-    named = None if tokens is None else integers("tokens", tokens)
-    data = _ffi.get("kvffi.snapshot.encode")(cache, seq_id, start, end, named, salt)
+    named = maybe_integers("tokens", tokens)
+    data = _ffi.get("kvffi._snapshot.encode")(cache, seq_id, start, end, named, salt)
     return np.from_dlpack(data).data
 
 
@@ -36,14 +37,14 @@ def append(
     salt: str = "",
 ) -> None:
     """Appends a snapshot that starts where the sequence ends, and holds `tokens` if given."""
-    named = None if tokens is None else integers("tokens", tokens)
+    named = maybe_integers("tokens", tokens)
     array = readable("data", np.frombuffer(data, np.uint8))
-    _ffi.get("kvffi.snapshot.append")(cache, seq_id, array, named, salt)
+    _ffi.get("kvffi._snapshot.append")(cache, seq_id, array, named, salt)
 
 
 def describe(path: PathLike) -> dict[str, Any]:
     """A file's size in `bytes`, `metadata` and `tensors`, once all its checksums have passed."""
-    found = _ffi.get("kvffi.snapshot.describe")(os.fsencode(path))
+    found = _ffi.get("kvffi._snapshot.describe")(os.fsencode(path))
     return {
         "bytes": found["bytes"],
         "metadata": {str(field): str(value) for field, value in found["metadata"].items()},
@@ -56,10 +57,10 @@ def describe(path: PathLike) -> dict[str, Any]:
 
 def cache_for(path: PathLike) -> PagedKVCache:
     """An empty cache that the file loads into. It can be read and saved, but cannot apply RoPE."""
-    cache: PagedKVCache = _ffi.get("kvffi.snapshot.cache_for")(os.fsencode(path))
+    cache: PagedKVCache = _ffi.get("kvffi._snapshot.cache_for")(os.fsencode(path))
     return cache
 
 
 def identity(cache: PagedKVCache) -> str:
     """The model id, geometry, storage types and RoPE as one text, for the keys of a store."""
-    return str(_ffi.get("kvffi.snapshot.identity")(cache))
+    return str(_ffi.get("kvffi._snapshot.identity")(cache))

@@ -12,7 +12,8 @@ from typing import TypeAlias
 import tvm_ffi
 
 from . import _ffi
-from ._arrays import Array, DtypeLike, Integers, dtype_name, integers, readable, result, writable
+from ._arrays import Array, DtypeLike, dtype_name, readable, result, writable
+from ._numbers import Integers, integer, integers, maybe_integer, maybe_integers
 from .settings import Retrieval, Rope, StorageType, rope_options, storage_options
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str]
@@ -71,18 +72,19 @@ class PagedKVCache(tvm_ffi.Object):
         latent_dim: int | None = None,
         retrieval: Retrieval | None = None,
     ) -> None:
+        windows = None if layer_windows is None else [size or 0 for size in layer_windows]
         options = {
-            "num_layers": num_layers,
-            "num_qo_heads": num_qo_heads,
-            "num_kv_heads": num_kv_heads,
-            "head_dim": head_dim,
-            "max_tokens": max_tokens,
-            "page_size": page_size,
+            "num_layers": integer("num_layers", num_layers),
+            "num_qo_heads": integer("num_qo_heads", num_qo_heads),
+            "num_kv_heads": integer("num_kv_heads", num_kv_heads),
+            "head_dim": integer("head_dim", head_dim),
+            "max_tokens": integer("max_tokens", max_tokens),
+            "page_size": integer("page_size", page_size),
             "dtype": dtype_name(dtype),
             "model_id": model_id,
             "rope": rope_options(rope),
-            "layer_windows": None if layer_windows is None else [w or 0 for w in layer_windows],
-            "latent_dim": latent_dim,
+            "layer_windows": maybe_integers("layer_windows", windows),
+            "latent_dim": maybe_integer("latent_dim", latent_dim),
             **storage_options(kv_dtype, retrieval),
         }
         self.__init_handle_by_constructor__(_ffi.get("kvffi.cache.create"), options)
@@ -107,7 +109,7 @@ class PagedKVCache(tvm_ffi.Object):
     # Sequences
 
     def __contains__(self, seq_id: int) -> bool:
-        return bool(_ffi.get("kvffi.cache.contains")(self, seq_id))
+        return bool(_ffi.get("kvffi.cache.contains")(self, _id(seq_id)))
 
     def add_sequence(self, seq_id: int, *, tokens: Integers | None = None, salt: str = "") -> int:
         """Starts a sequence, and returns its length.
@@ -115,35 +117,37 @@ class PagedKVCache(tvm_ffi.Object):
         Given the prompt's `tokens`, it starts on their longest cached prefix under `salt`. At least
         the last token is left to compute, since sampling needs its logits.
         """
-        prompt = None if tokens is None else integers("tokens", tokens)
-        return int(_ffi.get("kvffi.cache.add_sequence")(self, seq_id, prompt, salt))
+        prompt = maybe_integers("tokens", tokens)
+        return int(_ffi.get("kvffi.cache.add_sequence")(self, _id(seq_id), prompt, salt))
 
     def remove_sequence(self, seq_id: int) -> None:
         """Ends a sequence. Its published pages stay cached."""
-        _ffi.get("kvffi.cache.remove_sequence")(self, seq_id)
+        _ffi.get("kvffi.cache.remove_sequence")(self, _id(seq_id))
 
     def fork_sequence(self, parent: int, child: int, *, position: int | None = None) -> None:
         """Starts `child` with the parent's first `position` tokens (all by default), sharing pages.
 
         The child inherits a sliding window, unless it starts within the sinks.
         """
-        _ffi.get("kvffi.cache.fork_sequence")(self, parent, child, position)
+        ids = integer("parent", parent), integer("child", child)
+        _ffi.get("kvffi.cache.fork_sequence")(self, *ids, maybe_integer("position", position))
 
     def pop(self, seq_id: int, count: int) -> None:
         """Drops the last `count` tokens."""
-        _ffi.get("kvffi.cache.pop")(self, seq_id, count)
+        _ffi.get("kvffi.cache.pop")(self, _id(seq_id), integer("count", count))
 
     def length(self, seq_id: int) -> int:
         """How many tokens the sequence holds."""
-        return int(_ffi.get("kvffi.cache.length")(self, seq_id))
+        return int(_ffi.get("kvffi.cache.length")(self, _id(seq_id)))
 
     def enable_window(self, seq_id: int, size: int, *, sinks: int = 0) -> None:
         """As each step ends, keeps `size` tokens: the first `sinks` and the latest."""
-        _ffi.get("kvffi.cache.enable_window")(self, seq_id, size, sinks)
+        window = integer("size", size), integer("sinks", sinks)
+        _ffi.get("kvffi.cache.enable_window")(self, _id(seq_id), *window)
 
     def publish(self, seq_id: int, tokens: Integers, *, salt: str = "") -> None:
         """Offers the full pages that `tokens` and the sequence both cover to later prompts."""
-        _ffi.get("kvffi.cache.publish")(self, seq_id, integers("tokens", tokens), salt)
+        _ffi.get("kvffi.cache.publish")(self, _id(seq_id), integers("tokens", tokens), salt)
 
     def clear(self) -> None:
         """Removes every sequence and cached prefix."""
@@ -153,22 +157,23 @@ class PagedKVCache(tvm_ffi.Object):
         self, seq_id: int, *, start: int = 0, end: int | None = None
     ) -> tuple[tvm_ffi.Tensor, tvm_ffi.Tensor]:
         """Keys and values as stored, each `[layer, token, kv_head, dim]` in `dtype`."""
-        k, v = _ffi.get("kvffi.cache.read")(self, seq_id, start, end)
+        span = integer("start", start), maybe_integer("end", end)
+        k, v = _ffi.get("kvffi.cache.read")(self, _id(seq_id), *span)
         return k, v
 
     def write(self, seq_id: int, k: Array, v: Array | None = None) -> None:
         """Appends what `read` returns, with no attention and no RoPE. MLA needs no `v`."""
-        _ffi.get("kvffi.cache.write")(self, seq_id, readable("k", k), _values(v))
+        _ffi.get("kvffi.cache.write")(self, _id(seq_id), readable("k", k), _values(v))
 
     def importance(self, seq_id: int) -> tvm_ffi.Tensor | None:
         """The float32 `[layer, token, query_head]` importance, if the sequence has any."""
-        values: tvm_ffi.Tensor | None = _ffi.get("kvffi.cache.importance")(self, seq_id)
+        values: tvm_ffi.Tensor | None = _ffi.get("kvffi.cache.importance")(self, _id(seq_id))
         return values
 
     def set_importance(self, seq_id: int, importance: Array | None) -> None:
         """Replaces or removes the importance. It follows its tokens, into snapshots too."""
         values = None if importance is None else readable("importance", importance)
-        _ffi.get("kvffi.cache.set_importance")(self, seq_id, values)
+        _ffi.get("kvffi.cache.set_importance")(self, _id(seq_id), values)
 
     # Snapshots
 
@@ -186,12 +191,12 @@ class PagedKVCache(tvm_ffi.Object):
         With its `tokens`, loading publishes it under `salt`. `durable=False` skips the wait for the
         disk, so a power cut may lose or damage the file; damage is always noticed on loading.
         """
-        named = None if tokens is None else integers("tokens", tokens)
-        _ffi.get("kvffi.cache.save")(self, seq_id, os.fsencode(path), named, salt, bool(durable))
+        options = maybe_integers("tokens", tokens), salt, bool(durable)
+        _ffi.get("kvffi.cache.save")(self, _id(seq_id), os.fsencode(path), *options)
 
     def load(self, seq_id: int, path: PathLike) -> None:
         """Creates a sequence from a file. A damaged or foreign one raises `SnapshotError`."""
-        _ffi.get("kvffi.cache.load")(self, seq_id, os.fsencode(path))
+        _ffi.get("kvffi.cache.load")(self, _id(seq_id), os.fsencode(path))
 
     # Steps
 
@@ -205,14 +210,14 @@ class PagedKVCache(tvm_ffi.Object):
         A tree may grow over several steps, and ends with `commit`.
         """
         batch = integers("seq_ids", seq_ids), integers("lengths", lengths)
-        parents = None if tree is None else integers("tree", tree)
+        parents = maybe_integers("tree", tree)
         scope = next(_SCOPES)
         try:
-            _ffi.get("kvffi.cache.begin_forward")(self, *batch, parents, scope)
+            _ffi.get("kvffi._scope.begin")(self, *batch, parents, scope)
             yield
-            _ffi.get("kvffi.cache.end_forward")(self, scope)
+            _ffi.get("kvffi._scope.end")(self, scope)
         except BaseException:
-            _ffi.get("kvffi.cache.abort_forward")(self, scope)
+            _ffi.get("kvffi._scope.abort")(self, scope)
             raise
 
     def attention(
@@ -236,7 +241,7 @@ class PagedKVCache(tvm_ffi.Object):
             readable("q", q),
             readable("k", k),
             _values(v),
-            scale,
+            _scale(scale),
             None if out is None else writable("out", out),
         )
         return result(attended)
@@ -255,26 +260,29 @@ class PagedKVCache(tvm_ffi.Object):
 
     def chosen_pages(self, seq_id: int, layer: int) -> tvm_ffi.Tensor:
         """The pages that it read, as int32 `[query_head, page]`, counted from its first."""
-        pages: tvm_ffi.Tensor = _ffi.get("kvffi.cache.chosen_pages")(self, seq_id, layer)
+        pages: tvm_ffi.Tensor = _ffi.get("kvffi.cache.chosen_pages")(
+            self, _id(seq_id), _layer(layer)
+        )
         return pages
 
     def attention_share(self, seq_id: int) -> tvm_ffi.Tensor:
         """The `[layer, query_head]` share of dense attention's mass that those pages held."""
-        shares: tvm_ffi.Tensor = _ffi.get("kvffi.cache.attention_share")(self, seq_id)
+        shares: tvm_ffi.Tensor = _ffi.get("kvffi.cache.attention_share")(self, _id(seq_id))
         return shares
 
     # Attention in parts. These apply RoPE only if it is inline.
 
     def append(self, layer: int, k: Array, v: Array | None = None) -> None:
         """Stores the step's keys and values in the layer, as they are."""
-        _ffi.get("kvffi.cache.append")(self, layer, readable("k", k), _values(v))
+        _ffi.get("kvffi.cache.append")(self, _layer(layer), readable("k", k), _values(v))
 
     def self_attention(
         self, layer: int, q: Array, k: Array, v: Array, *, scale: float | None = None
     ) -> tuple[tvm_ffi.Tensor, tvm_ffi.Tensor]:
         """Attention among the step's own tokens, storing nothing: the output and base-2 log-sum."""
         arrays = readable("q", q), readable("k", k), readable("v", v)
-        out, lse = _ffi.get("kvffi.cache.self_attention")(self, layer, *arrays, scale)
+        attend = _ffi.get("kvffi.cache.self_attention")
+        out, lse = attend(self, _layer(layer), *arrays, _scale(scale))
         return result(out), result(lse)
 
     def cross_attention(
@@ -286,7 +294,7 @@ class PagedKVCache(tvm_ffi.Object):
         keys and values needs.
         """
         attend = _ffi.get("kvffi.cache.cross_attention")
-        out, lse = attend(self, layer, readable("q", q), scale, include_step)
+        out, lse = attend(self, _layer(layer), readable("q", q), _scale(scale), bool(include_step))
         return result(out), result(lse)
 
 
@@ -298,6 +306,25 @@ def merge_attention(out: Array, lse: Array, other_out: Array, other_lse: Array) 
         readable("other_out", other_out),
         readable("other_lse", other_lse),
     )
+
+
+def check_cache(cache: object) -> None:
+    if not isinstance(cache, PagedKVCache):
+        raise TypeError(f"cache must be a kvffi.PagedKVCache, but is {type(cache).__name__}")
+
+
+def _id(seq_id: int) -> int:
+    return integer("seq_id", seq_id)
+
+
+def _layer(layer: int) -> int:
+    return integer("layer", layer)
+
+
+def _scale(scale: float | None) -> float | None:
+    if scale is not None and not hasattr(scale, "__float__"):
+        raise TypeError(f"scale must be a number, but is {type(scale).__name__}")
+    return None if scale is None else float(scale)
 
 
 def _values(v: Array | None) -> Array | None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, NamedTuple
 
 import tvm_ffi
 
-from . import _arrays, _ffi
-from .function_table import FunctionTable, _device, _shape
+from . import _ffi
+from ._arrays import DtypeLike, device_or_cpu, dtype_name
+from ._numbers import Integers, integer, integers, maybe_integers
+from .function_table import FunctionTable
 
 
 class DraftWorkspace(NamedTuple):
@@ -35,15 +36,17 @@ class DraftTokenWorkspaceManager(tvm_ffi.Object):
         max_num_tokens: int,
         vocab_size: int,
         hidden_size: int,
-        hidden_states_dtype: _arrays.DtypeLike = "float16",
+        hidden_states_dtype: DtypeLike = "float16",
         device: tvm_ffi.Device | str | None = None,
         function_table: FunctionTable | None = None,
     ) -> None:
         self.__init_handle_by_constructor__(
             _ffi.get("kvffi.draft.create"),
-            *map(operator.index, (max_num_tokens, vocab_size, hidden_size)),
-            tvm_ffi.dtype(_arrays.dtype_name(hidden_states_dtype)),
-            _device(device),
+            integer("max_num_tokens", max_num_tokens),
+            integer("vocab_size", vocab_size),
+            integer("hidden_size", hidden_size),
+            tvm_ffi.dtype(dtype_name(hidden_states_dtype)),
+            device_or_cpu(device),
             function_table,
         )
 
@@ -52,22 +55,19 @@ class DraftTokenWorkspaceManager(tvm_ffi.Object):
 
     def alloc_workspace(self, require_hidden_states: bool = False) -> DraftWorkspace:
         """Allocate a new set of tensors. On a CPU, only the rows that are written use memory."""
-        return DraftWorkspace(*self._call("alloc_workspace", require_hidden_states))
+        return DraftWorkspace(*self._call("alloc_workspace", bool(require_hidden_states)))
 
-    def alloc_slots(
-        self, num_slots: int, initial_ref_count: _arrays.Integers | None = None
-    ) -> list[int]:
+    def alloc_slots(self, num_slots: int, initial_ref_count: Integers | None = None) -> list[int]:
         """Take slots, each with one reference or with its entry of `initial_ref_count`.
 
         Raises `kvffi.CacheFullError` if too few are free.
         """
-        counts = initial_ref_count
-        references = None if counts is None else _shape("initial_ref_count", counts)
-        return list(self._call("alloc_slots", operator.index(num_slots), references))
+        references = maybe_integers("initial_ref_count", initial_ref_count)
+        return list(self._call("alloc_slots", integer("num_slots", num_slots), references))
 
-    def free_slots(self, slots: _arrays.Integers) -> None:
+    def free_slots(self, slots: Integers) -> None:
         """Drop one reference for each mention of a slot. A slot with none left is free."""
-        self._call("free_slots", _shape("slots", slots))
+        self._call("free_slots", integers("slots", slots))
 
     def clear(self) -> None:
         """Free every slot, whatever its references."""

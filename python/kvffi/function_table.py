@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 import json
-import operator
 import os
 from collections.abc import Mapping
 from typing import Any
 
 import tvm_ffi
 
-from . import _arrays, _ffi
-
-
-def _device(device: tvm_ffi.Device | str | None) -> tvm_ffi.Device:
-    if device is None or isinstance(device, str):
-        return tvm_ffi.device(device or "cpu")
-    return device
+from . import _ffi
+from ._arrays import Array, DtypeLike, device_or_cpu, dtype_name, readable
+from ._numbers import Integers, integer, integers
 
 
 def _path(path: Any) -> Any:
     """A path as a string. Anything else may be a reference to a path on each worker."""
     return os.fspath(path) if isinstance(path, os.PathLike) else path
-
-
-def _shape(name: str, sizes: _arrays.Integers) -> tvm_ffi.Shape:
-    return tvm_ffi.Shape(tuple(_arrays.integers(name, sizes)))
 
 
 @tvm_ffi.register_object("kvffi.FunctionTable")
@@ -60,11 +51,11 @@ class FunctionTable(tvm_ffi.Object):
         # Not the FFI's constructor call, which keeps the GIL that worker 0 may need.
         table = _ffi.get("kvffi.function_table.create")(
             _path(library),
-            _device(device),
+            device_or_cpu(device),
             config if isinstance(config, str) else json.dumps(dict(config or {})),
             getattr(session, "disco", session),
-            operator.index(shards),
-            operator.index(stages),
+            integer("shards", shards),
+            integer("stages", stages),
         )
         self.__move_handle_from__(table)
 
@@ -83,7 +74,7 @@ class FunctionTable(tvm_ffi.Object):
 
     def __contains__(self, name: str) -> bool:
         """Whether there is a function of this name."""
-        return bool(self._call("has", name))
+        return bool(self._call("contains", name))
 
     def __getitem__(self, name: str) -> tvm_ffi.Function:
         """The function of this name, or a `KeyError` that names it."""
@@ -94,18 +85,16 @@ class FunctionTable(tvm_ffi.Object):
         """Load the weights in a folder with a ``tensor-cache.json``; each worker reads its own."""
         return self._call("load_params", _path(folder))
 
-    def empty(
-        self, shape: _arrays.Integers, dtype: _arrays.DtypeLike, *, worker0_only: bool = False
-    ) -> Any:
+    def empty(self, shape: Integers, dtype: DtypeLike, *, worker0_only: bool = False) -> Any:
         """A new tensor: here, on every worker, or on worker 0 only."""
-        kind = tvm_ffi.dtype(_arrays.dtype_name(dtype))
-        return self._call("empty", _shape("shape", shape), kind, worker0_only)
+        kind = tvm_ffi.dtype(dtype_name(dtype))
+        return self._call("empty", integers("shape", shape), kind, bool(worker0_only))
 
     def copy_to_worker0(
         self,
-        array: _arrays.Array,
+        array: Array,
         key: str,
-        max_shape: _arrays.Integers,
+        max_shape: Integers,
         *,
         local_only: bool = False,
     ) -> Any:
@@ -114,9 +103,9 @@ class FunctionTable(tvm_ffi.Object):
         The first call for a key reserves `max_shape`, and the next one overwrites the view.
         `local_only` keeps the buffer in this process even when there is a session.
         """
-        source = _arrays.readable("array", array)
-        shape = _shape("max_shape", max_shape)
-        return self._call("copy_to_worker0", source, key, shape, local_only)
+        source = readable("array", array)
+        shape = integers("max_shape", max_shape)
+        return self._call("copy_to_worker0", source, key, shape, bool(local_only))
 
     def from_worker0(self, value: Any) -> Any:
         """Worker 0's value of a reference, without a copy. Any other value is returned as it is."""

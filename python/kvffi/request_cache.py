@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
-import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
@@ -12,22 +11,11 @@ import tvm_ffi
 
 from . import _ffi
 from ._arrays import Array, readable
-from .cache import PagedKVCache
-
-_DECODER = 2
+from ._numbers import UINT64, integer, maybe_integer
+from .cache import PagedKVCache, check_cache
 
 # Expiry lets go of arrays on another thread, which must not meet an interpreter that is ending.
-atexit.register(_ffi.get("kvffi.manager.stop_expiring"))
-
-
-def _checked_id(name: str, value: int) -> int:
-    try:
-        value = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, but is {type(value).__name__}") from None
-    if not 0 <= value < 1 << 64:
-        raise ValueError(f"{name} must be between 0 and 2**64 - 1, but is {value}")
-    return value
+atexit.register(_ffi.get("kvffi._manager.stop_expiring"))
 
 
 def _signed(value: int) -> int:
@@ -36,7 +24,7 @@ def _signed(value: int) -> int:
 
 
 def _model(model: int) -> int:
-    return _signed(_checked_id("model", model))
+    return _signed(integer("model", model, UINT64))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +35,8 @@ class _Key:
     _KIND: ClassVar[int]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "id", _checked_id("id", self.id))
-        object.__setattr__(self, "model", _checked_id("model", self.model))
+        object.__setattr__(self, "id", integer("id", self.id, UINT64))
+        object.__setattr__(self, "model", integer("model", self.model, UINT64))
 
     def __str__(self) -> str:
         name = f"{('request', 'prefix')[self._KIND]} {self.id}"
@@ -77,10 +65,10 @@ def key_numbers(key: Key) -> tuple[int, int, int]:
     return key._KIND, _signed(key.id), _signed(key.model)
 
 
-def _decoder_numbers(key: RequestKey) -> tuple[int, int, int]:
+def _decoder_numbers(key: RequestKey) -> tuple[int, int]:
     if not isinstance(key, RequestKey):
         raise TypeError(f"key must be a RequestKey, but is {type(key).__name__}")
-    return _DECODER, _signed(key.id), _signed(key.model)
+    return _signed(key.id), _signed(key.model)
 
 
 def _tensors(tensors: Iterable[Array]) -> list[Array]:
@@ -117,8 +105,8 @@ class KvCacheManager(tvm_ffi.Object):
     """
 
     def __init__(self, *, max_bytes: int | None = None, ttl: float | None = None) -> None:
-        self.__init_handle_by_constructor__(_ffi.get("kvffi.manager.create"))
-        self.set_limits(max_bytes=max_bytes, ttl=ttl)
+        limits = maybe_integer("max_bytes", max_bytes), ttl
+        self.__init_handle_by_constructor__(_ffi.get("kvffi.manager.create"), *limits)
 
     @staticmethod
     def default() -> KvCacheManager:
@@ -132,7 +120,7 @@ class KvCacheManager(tvm_ffi.Object):
 
     def set_limits(self, *, max_bytes: int | None = None, ttl: float | None = None) -> None:
         """Replaces both limits. The new `ttl` also applies to what is held already."""
-        _ffi.get("kvffi.manager.set_limits")(self, max_bytes, ttl)
+        _ffi.get("kvffi.manager.set_limits")(self, maybe_integer("max_bytes", max_bytes), ttl)
 
     def stats(self) -> ManagerStats:
         """Counts of what is held."""
@@ -147,24 +135,23 @@ class KvCacheManager(tvm_ffi.Object):
 
     def add_batch(self, tensors: Iterable[Array], *, batch_size: int = 1) -> int:
         """Keeps contiguous arrays until the last key bound to them goes. Returns the batch's id."""
-        return int(_ffi.get("kvffi.manager.add_batch")(self, _tensors(tensors), batch_size))
+        size = integer("batch_size", batch_size)
+        return int(_ffi.get("kvffi.manager.add_batch")(self, _tensors(tensors), size))
 
     def release_batch(self, batch: int) -> bool:
         """Drops a batch that never got a key, and tells whether it was there."""
-        return bool(_ffi.get("kvffi.manager.release_batch")(self, batch))
+        return bool(_ffi.get("kvffi.manager.release_batch")(self, integer("batch", batch)))
 
     def bind(
         self, key: Key, batch: int, *, offset: int = 0, size: int, replace: bool = False
     ) -> None:
         """Gives `key` the same `size` bytes, from `offset` on, of each of the batch's tensors."""
-        _ffi.get("kvffi.manager.bind")(self, *key_numbers(key), batch, offset, size, replace)
+        place = integer("batch", batch), integer("offset", offset), integer("size", size)
+        _ffi.get("kvffi.manager.bind")(self, *key_numbers(key), *place, bool(replace))
 
     def query(self, key: Key) -> list[tvm_ffi.Tensor]:
         """A uint8 view of the key's range in each tensor. A view keeps its tensor alive."""
-        content = self._content(key)
-        if not isinstance(content, tvm_ffi.Array):
-            raise TypeError(f"{key} holds a sequence, not bytes; use fork_sequence")
-        return list(content)
+        return list(_ffi.get("kvffi.manager.query")(self, *key_numbers(key)))
 
     def shrink(self, key: Key) -> None:
         """Moves the key's bytes to a batch of their own, so that it no longer pins a large one."""
@@ -185,14 +172,14 @@ class KvCacheManager(tvm_ffi.Object):
 
         What happens to the sequence afterwards, removal included, does not affect the key.
         """
-        self._put(key, _ffi.get("kvffi.held.create")(cache, seq_id, length), replace)
+        check_cache(cache)
+        source = cache, integer("seq_id", seq_id), maybe_integer("length", length)
+        _ffi.get("kvffi.manager.bind_sequence")(self, *key_numbers(key), *source, bool(replace))
 
     def fork_sequence(self, key: Key, seq_id: int) -> int:
         """Starts a sequence on the key's pages, in the cache they are in. Returns its length."""
-        content = self._content(key)
-        if isinstance(content, tvm_ffi.Array):
-            raise TypeError(f"{key} holds bytes, not a sequence; use query")
-        return int(_ffi.get("kvffi.held.fork")(content, seq_id))
+        fork = _ffi.get("kvffi.manager.fork_sequence")
+        return int(fork(self, *key_numbers(key), integer("seq_id", seq_id)))
 
     # Keys of either kind
 
@@ -205,38 +192,33 @@ class KvCacheManager(tvm_ffi.Object):
 
     def release_request(self, request_id: int) -> int:
         """Unbinds a request under every model, and returns how many keys that was."""
-        number = _signed(_checked_id("request_id", request_id))
+        number = _signed(integer("request_id", request_id, UINT64))
         return int(_ffi.get("kvffi.manager.release_request")(self, number))
 
     def clear_prompts(self) -> None:
         """Drops every request key, prefix key and batch."""
         _ffi.get("kvffi.manager.clear_prompts")(self)
 
-    def _content(self, key: Key) -> Any:
-        return _ffi.get("kvffi.manager.query")(self, *key_numbers(key))
-
-    def _put(self, key: Key, content: Any, replace: bool) -> None:
-        _ffi.get("kvffi.manager.put")(self, *key_numbers(key), content, replace)
-
     # The decode side
 
     def save_decoder_cache(self, key: RequestKey, tensor: Array, *, replace: bool = False) -> None:
         """Keeps one array for a request that is being decoded. It does not expire."""
-        put = _ffi.get("kvffi.manager.put")
-        put(self, *_decoder_numbers(key), readable("tensor", tensor), replace)
+        save = _ffi.get("kvffi.manager.save_decoder_cache")
+        save(self, *_decoder_numbers(key), readable("tensor", tensor), bool(replace))
 
     def decoder_cache(self, key: RequestKey) -> tvm_ffi.Tensor:
         """The array saved for a request."""
-        tensor: tvm_ffi.Tensor = _ffi.get("kvffi.manager.query")(self, *_decoder_numbers(key))
+        find = _ffi.get("kvffi.manager.decoder_cache")
+        tensor: tvm_ffi.Tensor = find(self, *_decoder_numbers(key))
         return tensor
 
     def has_decoder_cache(self, key: RequestKey) -> bool:
         """Whether an array is saved for a request."""
-        return bool(_ffi.get("kvffi.manager.contains")(self, *_decoder_numbers(key)))
+        return bool(_ffi.get("kvffi.manager.has_decoder_cache")(self, *_decoder_numbers(key)))
 
     def release_decoder_cache(self, key: RequestKey) -> bool:
         """Drops a request's array, and tells whether there was one."""
-        return bool(_ffi.get("kvffi.manager.release")(self, *_decoder_numbers(key)))
+        return bool(_ffi.get("kvffi.manager.release_decoder_cache")(self, *_decoder_numbers(key)))
 
     def clear_decoder_caches(self) -> None:
         """Drops every request's array."""
@@ -264,3 +246,12 @@ class KvCacheManager(tvm_ffi.Object):
     def clear_block_tensors(self) -> None:
         """Drops every model's list."""
         _ffi.get("kvffi.manager.clear_block_tensors")(self)
+
+
+def content_of(manager: KvCacheManager, key: Key) -> Any:
+    """What a key holds, for a transfer: an array of tensors, or a held sequence."""
+    return _ffi.get("kvffi._manager.content")(manager, *key_numbers(key))
+
+
+def bind_content(manager: KvCacheManager, key: Key, content: Any, replace: bool) -> None:
+    _ffi.get("kvffi._manager.put")(manager, *key_numbers(key), content, bool(replace))

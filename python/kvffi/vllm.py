@@ -16,7 +16,8 @@ import numpy as np
 import tvm_ffi
 
 from . import _ffi
-from ._arrays import Array, DtypeLike, as_device, dtype_name, integers, readable, result, writable
+from ._arrays import Array, DtypeLike, as_device, dtype_name, readable, result, writable
+from ._numbers import integers
 
 __all__ = [
     "allocate_kv_cache",

@@ -182,7 +182,7 @@ def test_offsets_beyond_32_bits(rng):
     cache.add_sequence(1)
     cache.add_sequence(2)
     q, k, v = normal(rng, (3, 1, 8, 128))
-    kvffi._ffi.get("kvffi.builtin.kv_state_begin_forward")(cache, [1], [131_071 * 16])
+    kvffi._ffi.get("kvffi.cache.begin_forward")(cache, [1], [131_071 * 16], None)
     fill(rng, cache, 2, 0)
     cache.write(2, k[None], v[None])  # only the last page is left
     assert cache.stats().free_pages == 0

@@ -196,7 +196,7 @@ def test_a_bad_argument_leaves_the_layer_unrun(rng, change, error, message):
     [
         ({"num_qo_heads": 5}, ValueError, "multiple of num_kv_heads"),
         ({"head_dim": 513}, ValueError, "head_dim must be from 1 to 512"),
-        ({"head_dim": 32.0}, TypeError, "head_dim must be int"),
+        ({"head_dim": 32.0}, TypeError, "head_dim must be an integer"),
         ({"max_tokens": 0}, ValueError, "max_tokens"),
         ({"page_size": 0}, ValueError, "page_size"),
         ({"dtype": "q8"}, ValueError, "float16, bfloat16 or float32"),

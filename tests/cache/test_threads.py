@@ -67,7 +67,7 @@ def test_a_step_whose_thread_has_ended_is_undone(rng):
     cache = make_cache()
     history = {0: fill(rng, cache, 0, 5)}
     thread = threading.Thread(
-        target=_ffi.get("kvffi.builtin.kv_state_begin_forward"), args=(cache, [0], [9])
+        target=_ffi.get("kvffi.cache.begin_forward"), args=(cache, [0], [9], None)
     )
     thread.start()
     thread.join()

@@ -30,7 +30,9 @@ def test_the_request_cache_views_and_shrinks(rng):
 
 def test_the_function_table(tmp_path):
     tvm = pytest.importorskip("tvm")
-    from ..test_function_table import PARAMS, WEIGHTS, dump, model_module
+    from small_models import model_module
+
+    from ..test_function_table import PARAMS, WEIGHTS, dump
 
     library = tmp_path / "model.so"
     tvm.compile(model_module(["decode"], params=PARAMS), "llvm").export_library(str(library))

@@ -8,7 +8,7 @@ import pytest
 
 @pytest.fixture
 def workers(session):
-    session.call("kvffi.disco.import_module", "disco.on_workers")
+    session.import_module("disco.on_workers")
     return Workers(session)
 
 

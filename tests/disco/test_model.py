@@ -22,7 +22,7 @@ PROMPT = random_tokens(40)
 
 @pytest.fixture
 def model(session, tiny_folder):
-    session.call("kvffi.disco.import_module", "disco.on_workers")
+    session.import_module("disco.on_workers")
     return Model(tiny_folder, session=session, max_tokens=640)
 
 
@@ -141,7 +141,7 @@ def test_the_tables_operations(session, model):
     shape_of = table.session_function(session.disco.get_global_func("vm.builtin.shape_of"))
     assert table.from_worker0(shape_of(hidden)) == Shape((3, 2))
     with pytest.raises(RuntimeError, match="No module named .absent"):
-        table.debug_call_func_on_all_workers("kvffi.disco.import_module", "absent")
+        table.debug_call_func_on_all_workers("kvffi._disco.import_module", "absent")
 
 
 def test_a_models_own_functions_can_shard_whole_weights(tmp_path):
@@ -159,7 +159,7 @@ def test_a_models_own_functions_can_shard_whole_weights(tmp_path):
     tvmjs.dump_tensor_cache({"w": weight}, str(tmp_path), encode_format="raw", show_progress=False)
 
     with opened("threaded", shards=2) as (session, _):
-        session.call("kvffi.disco.import_module", "disco.on_workers")
+        session.import_module("disco.on_workers")
         table = kvffi.FunctionTable(tmp_path / "model.so", session=session.disco, shards=2)
         held = values(session, table["tuple_getitem"](table.load_params(tmp_path), 0))
     assert held == [weight[:, :2].tolist(), weight[:, 2:].tolist()]

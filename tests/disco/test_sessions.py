@@ -32,7 +32,7 @@ def test_a_killed_worker_is_an_error_and_leaves_no_process(kind):
         for process in processes:
             assert listening_addresses(process.pid) == {loopback}
         buffer = session.call("runtime.disco.empty", [4], "float32", None, False, False)
-        session.call("kvffi.disco.import_module", "disco.on_workers")
+        session.import_module("disco.on_workers")
         threading.Timer(0.3, processes[1].kill).start()
         started = time.monotonic()
         for _ in range(2):  # first while the others wait for a message, then afresh
@@ -74,7 +74,7 @@ def test_waiting_for_the_other_side_times_out():
 
 def test_a_silent_worker_times_out():
     with Session(shards=2, timeout=0.2) as session:
-        session.call("kvffi.disco.import_module", "disco.on_workers")
+        session.import_module("disco.on_workers")
         buffer = session.call("tests.numbers", 1, "int32")
         with pytest.raises(TimeoutError, match="did not answer within 0.2 s"):
             session.call("tests.only_on", [1], "runtime.disco.recv_from_worker0", buffer)

@@ -22,7 +22,7 @@ def test_every_cache_function_of_tvm_is_served():
     theirs = {
         n.removeprefix("vm.builtin.") for n in names if n.startswith("vm.builtin.") and "kv_" in n
     }
-    ours = {n.removeprefix("kvffi.builtin.") for n in names if n.startswith("kvffi.builtin.")}
+    ours = {n.removeprefix("kvffi._builtin.") for n in names if n.startswith("kvffi._builtin.")}
     left_out = {"attention_kv_cache_" + name for name in NOT_FOR_A_PAGED_CACHE}
     assert theirs - ours - left_out == {"paged_attention_kv_cache_create"}
 

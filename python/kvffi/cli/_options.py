@@ -47,6 +47,17 @@ def size(text: str) -> int:
     return int(Fraction(number) * base ** " kmgt".index(prefix.lower() or " "))
 
 
+def seconds(text: str) -> float:
+    """An argument type for a time."""
+    try:
+        value = float(text.strip().removesuffix("s"))
+    except ValueError:
+        value = -1
+    if not 0 <= value < 1e9:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return value
+
+
 def add_prompt(parser: argparse.ArgumentParser) -> None:
     """Add the prompt and ``--file``."""
     add = parser.add_argument
@@ -80,11 +91,20 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_request(parser: argparse.ArgumentParser) -> None:
+    """Add what both sides of a hand-off must agree on."""
+    add, number = parser.add_argument, whole_number(0, 2**64 - 1)
+    add("--store", required=True, metavar="DIR_OR_URL", help="a folder, or valkey://HOST:PORT")
+    add("--request", required=True, type=number, metavar="N", help="names the request")
+    add_model(parser)
+    add_threads(parser)
+
+
 def add_timeout(add_argument: Callable[..., object]) -> None:
     """Add ``--timeout`` to a parser or a group."""
     add_argument(
         "--timeout",
-        type=whole_number(1, 10**6),
+        type=seconds,
         default=300,
         metavar="SECONDS",
         help="how long to wait for the other side (%(default)s)",

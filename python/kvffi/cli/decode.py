@@ -8,21 +8,15 @@ import time
 from contextlib import closing
 
 from .. import RequestKey, Transfer, open_store
-from . import _hand_off, _options
-from .generate import summary, write_answer
+from . import _options
+from ._conversation import summary, write_answer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
-    _hand_off.add_arguments(parser)
+    _options.add_request(parser)
     add = parser.add_argument
-    add(
-        "--timeout",
-        type=_hand_off.seconds,
-        default=300,
-        metavar="SECONDS",
-        help="how long to wait for the request (%(default)s)",
-    )
+    _options.add_timeout(add)
     add("--kv-dtype", type=_options.kv_dtype, metavar="TYPE", help="default: the request's")
     _options.add_sampling(parser)
 

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import io
-import os
 import sys
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import TYPE_CHECKING
 
 from ..settings import Retrieval
 from ..stores import PrefixStore, Store, open_store
-from . import _options, _text
+from . import _options
+from ._conversation import read_message, summary, write_answer
 
 if TYPE_CHECKING:
     from ..disco import Session
-    from ..llm.generation import Report
     from ..llm.model import Model
     from ..llm.speculation import Speculator
 
@@ -47,18 +44,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--processes", action="store_true", help="run workers as processes, not as threads")
     add("--listen", metavar="[HOST:]PORT", help="wait there for runs of `kvffi worker`")
     _options.add_timeout(add)
-
-
-def read_message(arguments: argparse.Namespace) -> str:
-    """The file, then the prompt. In that order, questions about one file share a prefix."""
-    document = "" if arguments.file is None else _text.read_text(arguments.file).strip("\n")
-    if arguments.file is not None and not document.strip():
-        raise ValueError(f"the text of --file {arguments.file} is empty")
-    prompt = _text.decode(os.fsencode(arguments.prompt), "the prompt")
-    message = "\n\n".join(part for part in (document, prompt) if part)
-    if not message.strip():
-        raise ValueError("there is nothing to answer; give a prompt, or a text with --file")
-    return message
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
@@ -114,35 +99,6 @@ def _speculator(arguments: argparse.Namespace, model: Model) -> Speculator | Non
     return Speculator(model, drafter, length=arguments.draft_length, width=width)
 
 
-def write_answer(pieces: Iterable[str]) -> None:
-    """Stream text to standard output, and end its line."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    terminal, wrote = sys.stdout.isatty(), False
-    try:
-        for piece in pieces:
-            wrote = True
-            print(_text.printable(piece, keep="\n\t") if terminal else piece, end="", flush=True)
-    finally:
-        if wrote:
-            print(flush=True)
-
-
-def summary(report: Report, speculator: Speculator | None = None) -> str:
-    """One line of timings."""
-    reused = f" ({report.reused_tokens:,} reused)" if report.reused_tokens else ""
-    parts = [f"prompt: {report.prompt_tokens:,} tokens{reused} in {report.prefill_seconds:.2f} s"]
-    if report.decoded_tokens:
-        rate = report.decoded_tokens / report.decode_seconds
-        parts.append(f"decode: {report.decoded_tokens:,} tokens at {rate:.1f} a second")
-    if speculator is not None:
-        share = f" ({speculator.accepted / speculator.drafted:.0%})" if speculator.drafted else ""
-        parts.append(f"drafts: {speculator.accepted} of {speculator.drafted} accepted{share}")
-    if not report.finished:
-        parts.append("stopped at the token limit")
-    return "; ".join(parts)
-
-
 def run(arguments: argparse.Namespace) -> None:
     """Stream the answer to standard output, and the timings to standard error."""
     message = read_message(arguments)
@@ -171,7 +127,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.max_tokens,
             sampler=sampler,
             speculator=speculator,
-            prefixes=PrefixStore(model.cache, store) if store else None,
+            prefixes=None if store is None else PrefixStore(model.cache, store),
             report=report,
         )
         with closing(tokens):

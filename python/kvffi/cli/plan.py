@@ -33,8 +33,10 @@ def _rows(config: Mapping[str, Any], memory: int) -> list[dict[str, Any]]:
     shape = Geometry.parse(config)
     rows = []
     for k, v in _TYPES:
-        size = _ffi.get("kvffi.bytes_per_token")(shape.layers, shape.kv_heads, shape.head_dim, k, v)
-        tokens = int(memory // (size * _PAGE_SIZE)) * _PAGE_SIZE
+        size = _ffi.get("kvffi._bytes_per_token")(
+            shape.layers, shape.kv_heads, shape.head_dim, k, v
+        )
+        tokens = memory // (size * _PAGE_SIZE) * _PAGE_SIZE
         name = k if k == v else f"{k},{v}"
         rows.append({"kv_dtype": name, "bytes_per_token": size, "tokens": tokens})
     return rows
@@ -53,4 +55,4 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"kv_dtype  bytes per token  {heading}")
     for row in rows:
         size, tokens = row["bytes_per_token"], row["tokens"]
-        print(f"{row['kv_dtype']:8}  {size:15,.0f}  {tokens:{len(heading)},}")
+        print(f"{row['kv_dtype']:8}  {size:15,}  {tokens:{len(heading)},}")

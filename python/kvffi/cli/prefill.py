@@ -7,19 +7,19 @@ import sys
 import time
 
 from .. import RequestKey, Transfer
-from . import _hand_off, _options
-from .generate import read_message
+from . import _options
+from ._conversation import read_message
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     _options.add_prompt(parser)
-    _hand_off.add_arguments(parser)
+    _options.add_request(parser)
     add = parser.add_argument
     add("--kv-dtype", type=_options.kv_dtype, metavar="TYPE", help="float16, q8, q4 or as q8,q4")
     add(
         "--ttl",
-        type=_hand_off.seconds,
+        type=_options.seconds,
         default=600,
         metavar="SECONDS",
         help="how long the store keeps the request (%(default)s)",

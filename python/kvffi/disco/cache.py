@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import _ffi
-from .._arrays import Integers, integers
+from .._numbers import Integers, integers, maybe_integers
 from ..cache import CacheStats, PagedKVCache
 from ..errors import SnapshotError
-from ..stores import Location
+from ..stores._locations import Location
 from ..transfer import Transfer
 from .session import Session
 from .worker import on_workers, rank
@@ -44,7 +44,7 @@ class _Part:
         self.cache.model_id = prefix and f"{prefix}, worker {rank()}"
 
     def step(self, function: str, *args: Any) -> None:
-        _ffi.get(f"kvffi.cache.{function}_forward")(self.cache, *args, 0)  # 0: no scope
+        _ffi.get(f"kvffi.cache.{function}_forward")(self.cache, *args)
 
     def counts(self) -> dict[str, int]:
         return dataclasses.asdict(self.cache.stats())
@@ -135,11 +135,11 @@ class ShardedCache:
 
     def _run(self, method: str, *args: Any, **options: Any) -> None:
         request = self._request(method, args, options)
-        self._session.call("kvffi.disco.cache_method", self._parts, request)
+        self._session.call("kvffi._disco.cache_method", self._parts, request)
 
     def _ask(self, method: str, *args: Any, **options: Any) -> list[Any]:
         request = self._request(method, args, options)
-        replies = self._session.gather("kvffi.disco.cache_method", self._parts, request)
+        replies = self._session.gather("kvffi._disco.cache_method", self._parts, request)
         return [json.loads(reply)["result"] for reply in replies]
 
     def stats(self) -> list[CacheStats]:
@@ -151,7 +151,7 @@ class ShardedCache:
 
     def add_sequence(self, seq_id: int, *, tokens: Integers | None = None, salt: str = "") -> int:
         """Start a sequence on the longest prefix that every worker has, and return its length."""
-        prompt = None if tokens is None else integers("tokens", tokens)
+        prompt = maybe_integers("tokens", tokens)
         lengths = self._ask("add_sequence", seq_id, tokens=prompt, salt=salt)
         if min(lengths) != max(lengths):
             self._run("cut", seq_id, min(lengths))
@@ -188,7 +188,7 @@ class ShardedCache:
         """A step. An error on any worker, or inside the block, undoes it on all."""
         batch = integers("seq_ids", seq_ids), integers("lengths", lengths)
         try:
-            self._run("step", "begin", *batch, None if tree is None else integers("tree", tree))
+            self._run("step", "begin", *batch, maybe_integers("tree", tree))
             yield
             self._run("step", "end")
         except BaseException:
@@ -215,7 +215,7 @@ class ShardedCache:
         An earlier snapshot in the folder stays whole until the new manifest replaces it.
         """
         folder, generation = Path(path).absolute(), uuid.uuid4().hex
-        prompt = None if tokens is None else integers("tokens", tokens)
+        prompt = maybe_integers("tokens", tokens)
         earlier = None
         with contextlib.suppress(OSError, SnapshotError):
             earlier = _read_manifest(folder)["generation"]

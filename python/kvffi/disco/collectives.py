@@ -6,12 +6,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 import tvm_ffi
 from tvm_ffi import Tensor
 
-from .. import _ffi
+from .._arrays import as_numpy
 from .transport import Flat, Transport
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -39,13 +38,7 @@ def _collective(function: _F) -> _F:
 def _values(tensor: Tensor | None) -> Flat:
     if tensor is None:
         raise TypeError("a collective's root needs a tensor, but has None")
-    try:
-        array = np.from_dlpack(tensor)
-    except (BufferError, RuntimeError):
-        if tensor.dtype != "bfloat16":
-            raise
-        array = np.from_dlpack(_ffi.get("kvffi._reinterpret")(tensor, "uint16"))
-        array = array.view(ml_dtypes.bfloat16)
+    array = as_numpy(tensor)
     if not array.flags.c_contiguous:
         raise ValueError("collectives need contiguous tensors")
     return array.reshape(-1)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import math
-import operator
 import os
 import queue
 import select
@@ -17,6 +15,7 @@ import tvm
 import tvm_ffi
 
 from .. import _ffi
+from .._numbers import check_seconds, integer
 from . import mpi, worker
 from .processes import Processes
 from .sockets import Listener, parse_address
@@ -56,9 +55,11 @@ class Session:
         address: str | int | None = None,
         timeout: float = 300,
     ) -> None:
-        self.shards, self.stages, self.kind = operator.index(shards), operator.index(stages), kind
+        self.shards, self.stages = integer("shards", shards), integer("stages", stages)
+        self.kind = kind
         _check(self.shards, self.stages, kind, address, timeout)
         _repair_disco()
+        shards, stages = self.shards, self.stages
         workers, self._id, self._link = shards * stages, uuid.uuid4().hex, worker.Link()
         self._peers: Processes | Listener | None = None
         if kind == "threaded":
@@ -79,10 +80,10 @@ class Session:
         worker.links[self._id] = self._link
         self._watchdog = _Watchdog(self._peers, self._link) if self._peers else None
         try:
-            port = self.call("kvffi.disco.attach", self._id, workers, shards, float(timeout))
+            port = self.call("kvffi._disco.attach", self._id, workers, shards, float(timeout))
             if kind != "threaded":
                 for newcomer in range(1, workers):
-                    self.call("kvffi.disco.admit", port.debug_get_from_remote(0), newcomer)
+                    self.call("kvffi._disco.admit", port.debug_get_from_remote(0), newcomer)
         except BaseException:
             self.close()
             raise
@@ -96,6 +97,10 @@ class Session:
         result = self.call(function, *args)
         return [result.debug_get_from_remote(rank) for rank in range(self.shards * self.stages)]
 
+    def import_module(self, name: str) -> None:
+        """Import a module on every worker, so that the functions it registers can be called."""
+        self.call("kvffi._disco.import_module", name)
+
     def close(self) -> None:
         """End the session and its processes. Later calls on it, or on its tables, raise."""
         if worker.links.get(self._id) is None:
@@ -103,7 +108,7 @@ class Session:
         if self._watchdog is not None:
             self._watchdog.stop()
         with suppress(RuntimeError):  # a worker is gone
-            self.call("kvffi.disco.detach", self._id)
+            self.call("kvffi._disco.detach", self._id)
         del worker.links[self._id]
         _ffi.get("kvffi._session.close")(self.disco)
         if isinstance(self._peers, Processes):
@@ -125,8 +130,7 @@ def _check(shards: int, stages: int, kind: str, address: str | int | None, timeo
         raise ValueError(f"a {kind} session needs at least two workers; give shards or stages")
     if (kind == "socket") != (address is not None):
         raise ValueError("a socket session needs an address, and no other kind takes one")
-    if not 0 < timeout < math.inf:
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
+    check_seconds("timeout", timeout)
 
 
 class _Watchdog:

@@ -21,6 +21,7 @@ from typing import Any
 
 import tvm_ffi
 
+from .._numbers import check_seconds
 from . import mpi, worker
 
 Address = tuple[str, int]
@@ -254,6 +255,7 @@ def join(address: str | int, *, timeout: float = 300) -> None:
     Retries for `timeout` seconds until the controller is up. The controller can run any code in
     this process, and nothing is authenticated. A process can join once.
     """
+    check_seconds("timeout", timeout)
     mpi.check_installed()
     serving, descriptor = _connect(parse_address(address), timeout)
     watch = select.poll()

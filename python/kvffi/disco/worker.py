@@ -38,8 +38,8 @@ own_link = Link()
 
 
 def on_workers(function: _F) -> _F:
-    """Register `function` as ``kvffi.disco.<its name>``, for sessions to call."""
-    tvm_ffi.register_global_func(f"kvffi.disco.{function.__name__}", function, override=True)
+    """Register `function` as ``kvffi._disco.<its name>``, for sessions to call."""
+    tvm_ffi.register_global_func(f"kvffi._disco.{function.__name__}", function, override=True)
     return function
 
 

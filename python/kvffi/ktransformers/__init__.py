@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+import ml_dtypes  # noqa: F401  (comes with TVM, and gives NumPy the name bfloat16)
 import numpy as np
 import tvm_ffi
 
 from .. import _ffi, _snapshot
-from ..cache import PagedKVCache
+from .._arrays import as_numpy
+from ..cache import PagedKVCache, check_cache
 from ..errors import SnapshotError
 from . import _file
 from ._anchors import check_anchors
 from ._config import Config, ConfigLike, read_config
-from ._tiles import Values
 
 __all__ = ["dump", "load"]
 
@@ -48,7 +49,7 @@ def load(
                 for layer in range(c.layer_num):
                     rows = source.read(layer, start, end)
                     k[layer], v[layer], importance[layer, start:end] = rows
-                cache.write(seq_id, _from_half(k, dtype), _from_half(v, dtype))
+                cache.write(seq_id, k.astype(dtype, copy=False), v.astype(dtype, copy=False))
             if importance.any():  # zeros are how the format says "none"
                 cache.set_importance(seq_id, importance)
         except BaseException:
@@ -77,7 +78,7 @@ def dump(
     importance = none if held is None else np.from_dlpack(held)
     with _file.writing(os.fspath(path), c, tokens) as target:
         for start, end in _runs(c, tokens):
-            k, v = map(_to_half, cache.read(seq_id, start=start, end=end))
+            k, v = (_file.to_half(as_numpy(x)) for x in cache.read(seq_id, start=start, end=end))
             weights = np.clip(importance[:, start:end], -65504, 65504).astype(np.float16)
             if not all(map(_file.is_finite, (k, v, weights))):
                 raise ValueError(
@@ -89,8 +90,7 @@ def dump(
 
 
 def _mismatch(cache: PagedKVCache, config: Config) -> str | None:
-    if not isinstance(cache, PagedKVCache):
-        raise TypeError(f"cache must be a kvffi.PagedKVCache, but is {type(cache).__name__}")
+    check_cache(cache)
     own = _ffi.get("kvffi.cache.config")(cache)
     if own["latent_dim"]:
         return "the cache is an MLA cache, which a KTransformers dump cannot describe"
@@ -107,19 +107,3 @@ def _runs(config: Config, tokens: int) -> Iterator[tuple[int, int]]:
     per_block = config.layer_num * config.kv_head_num * config.head_dim * config.block_len
     step = max(1, _RUN_VALUES // per_block) * config.block_len
     return ((start, min(start + step, tokens)) for start in range(0, tokens, step))
-
-
-def _from_half(halves: Values, dtype: str) -> Values | tvm_ffi.Tensor:
-    if dtype != "bfloat16":
-        return halves.astype(dtype, copy=False)
-    bits = halves.astype(np.float32).view(np.uint32)
-    words = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)  # to nearest, ties to even
-    tensor: tvm_ffi.Tensor = _ffi.get("kvffi._reinterpret")(words, tvm_ffi.dtype("bfloat16"))
-    return tensor
-
-
-def _to_half(tensor: tvm_ffi.Tensor) -> Values:
-    if str(tensor.dtype) != "bfloat16":
-        return _file.to_half(np.from_dlpack(tensor))
-    words = np.from_dlpack(_ffi.get("kvffi._reinterpret")(tensor, tvm_ffi.dtype("uint16")))
-    return _file.to_half((words.astype(np.uint32) << 16).view(np.float32))

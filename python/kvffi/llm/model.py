@@ -83,11 +83,13 @@ class Model:
         library: Any = compiled.library(self.config, shards, stages)
         self.model_id = compiled.model_id(self.config, weights)
         if session is not None:
-            session.call("kvffi.disco.import_module", "kvffi.llm.workers")
+            session.import_module("kvffi.llm.workers")
         if session is not None and session.kind == "socket":
-            library = session.call("kvffi.disco.llama_library", self._portable_name, shards, stages)
+            library = session.call(
+                "kvffi._disco.llama_library", self._portable_name, shards, stages
+            )
             weights = session.call(
-                "kvffi.disco.llama_weights", self._portable_name, shards, self.model_id
+                "kvffi._disco.llama_weights", self._portable_name, shards, self.model_id
             )
         self.table = FunctionTable(library, session=session, shards=shards, stages=stages)
         self.params = self.table.load_params(weights)
@@ -113,7 +115,7 @@ class Model:
                     [cache, kv_dtype or "float16", retrieval and vars(retrieval)],
                     default=dtype_name,
                 )
-                self._session.call("kvffi.disco.llama_cache", choice)
+                self._session.call("kvffi._disco.llama_cache", choice)
             return self.table["create_kv_cache"](*(Shape((size,)) for size in sizes))
 
     def _wrap_state(self, cache: str) -> Any:
@@ -156,9 +158,8 @@ class Model:
             raise ValueError("there are no tokens to run")
         for start in range(0, len(tokens), PREFILL_CHUNK):
             chunk = tokens[start : start + PREFILL_CHUNK]
-            logits: Floats = self._step("prefill" if len(chunk) > 1 else "decode", sequence, chunk)[
-                0
-            ]
+            function = "prefill" if len(chunk) > 1 else "decode"
+            logits: Floats = self._step(function, sequence, chunk)[0]
         return logits
 
     def score(

@@ -11,14 +11,14 @@ import contextlib
 import dataclasses
 import fcntl
 import hashlib
-import operator
 import os
 import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ._store import Bytes, Store, StoreError, check_seconds, key_bytes
+from .._numbers import check_seconds, integer
+from ._store import Bytes, Store, StoreError, key_bytes
 
 _DEFAULT_LIMIT = 10 << 30
 _NEVER = 2**63 - 1
@@ -47,7 +47,7 @@ class FolderStore(Store):
     """Evicts the least recently used entries, but never one that has an expiry still to come."""
 
     def __init__(self, path: str, timeout: float, max_bytes: int | None) -> None:
-        if max_bytes is not None and not 0 < operator.index(max_bytes) <= _NEVER:
+        if max_bytes is not None and not 0 < integer("max_bytes", max_bytes) <= _NEVER:
             raise ValueError(f"the size limit must be from 1 to 2**63 - 1, but is {max_bytes}")
         self._folder = Path(os.path.expanduser(path)).absolute()
         self._ledger = self._folder / "kvffi.ledger"

@@ -15,11 +15,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 
 from .. import _snapshot
-from .._arrays import Integers, integers
-from ..cache import PagedKVCache
+from .._numbers import Integers, check_seconds, integer, integers
+from ..cache import PagedKVCache, check_cache
 from ..errors import CacheFullError, SnapshotError
 from ._courier import Courier
-from ._store import Store, StoreError, check_seconds
+from ._locations import Location, as_store
+from ._store import Store, StoreError
 
 # A hit recomputes what follows its last whole chunk, so chunks are short.
 CHUNK_TOKENS = 32
@@ -49,21 +50,24 @@ class PrefixStore:
     caller computes the tokens. Calls may come from several threads.
 
     Args:
+        store: A `Store`, or a location for `open_store`.
         timeout: The seconds that a call may wait for the store, beyond what its data would take
             at 10 MB a second.
         ttl: Seconds after which new entries expire. By default they stay until they are evicted.
     """
 
     def __init__(
-        self, cache: PagedKVCache, store: Store, *, timeout: float = 5.0, ttl: float | None = None
+        self,
+        cache: PagedKVCache,
+        store: Store | Location,
+        *,
+        timeout: float = 5.0,
+        ttl: float | None = None,
     ) -> None:
-        if not isinstance(cache, PagedKVCache):
-            raise TypeError(f"cache must be a kvffi.PagedKVCache, but is {type(cache).__name__}")
-        if not isinstance(store, Store):
-            raise TypeError(f"store must come from kvffi.open_store, but is {type(store).__name__}")
+        check_cache(cache)
         check_seconds("timeout", timeout)
         check_seconds("ttl", ttl)
-        self._cache, self._store, self._timeout, self._ttl = cache, store, timeout, ttl
+        self._cache, self._store, self._timeout, self._ttl = cache, as_store(store), timeout, ttl
         self._counts: collections.Counter[str] = collections.Counter()
         self._counting = threading.Lock()
         self._resting_until = {"read": 0.0, "write": 0.0}  # a full store can still be read
@@ -71,7 +75,7 @@ class PrefixStore:
 
     def add_sequence(self, seq_id: int, *, tokens: Integers, salt: str = "") -> int:
         """Starts a sequence on its longest prefix, in memory or stored, and returns its length."""
-        prompt = integers("tokens", tokens)
+        seq_id, prompt = integer("seq_id", seq_id), integers("tokens", tokens)
         keys = self._keys(prompt[:-1], salt)  # sampling needs the last token's logits
         in_memory = self._cache.add_sequence(seq_id, tokens=prompt, salt=salt)
         if in_memory >= len(keys) * CHUNK_TOKENS:
@@ -96,7 +100,7 @@ class PrefixStore:
 
     def publish(self, seq_id: int, tokens: Integers, *, salt: str = "") -> None:
         """Publishes in memory, and stores the whole chunks that the store lacks."""
-        prompt = integers("tokens", tokens)
+        seq_id, prompt = integer("seq_id", seq_id), integers("tokens", tokens)
         keys = self._keys(prompt[: self._cache.length(seq_id)], salt)
         self._cache.publish(seq_id, prompt, salt=salt)
         with self._forgiving("write") as courier:
@@ -115,10 +119,7 @@ class PrefixStore:
         root = ["kvffi prefix 1", CHUNK_TOKENS, _snapshot.identity(self._cache), salt]
         digest, keys = hashlib.sha256(json.dumps(root).encode()).digest(), []
         for start in range(0, len(tokens) - CHUNK_TOKENS + 1, CHUNK_TOKENS):
-            try:
-                chunk = struct.pack(f"<{CHUNK_TOKENS}q", *tokens[start : start + CHUNK_TOKENS])
-            except struct.error:
-                raise ValueError("tokens must fit in 64 bits") from None
+            chunk = struct.pack(f"<{CHUNK_TOKENS}q", *tokens[start : start + CHUNK_TOKENS])
             digest = hashlib.sha256(digest + chunk).digest()
             keys.append(f"prefix:{digest.hex()}")
         return keys

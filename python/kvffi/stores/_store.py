@@ -64,8 +64,3 @@ def key_bytes(key: str) -> bytes:
     if not isinstance(key, str):
         raise TypeError(f"a key must be a str, but is {type(key).__name__}")
     return key.encode("utf-8", "surrogatepass")
-
-
-def check_seconds(name: str, seconds: float | None) -> None:
-    if seconds is not None and not 0 < seconds < 1e9:
-        raise ValueError(f"{name} must be a positive number of seconds, but is {seconds}")

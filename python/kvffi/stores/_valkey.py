@@ -7,7 +7,8 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from ._store import Bytes, Store, StoreError, check_seconds, key_bytes
+from .._numbers import check_seconds
+from ._store import Bytes, Store, StoreError, key_bytes
 
 SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
 

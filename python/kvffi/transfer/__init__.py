@@ -9,14 +9,24 @@ from typing import Any
 
 import tvm_ffi
 
-from .._arrays import Array, as_device
+from .._arrays import Array, device_or_cpu
+from .._numbers import check_seconds, integer
 from ..cache import PagedKVCache
-from ..request_cache import Key, KvCacheManager, PrefixKey, RequestKey, key_numbers
-from ..stores import Location, Store, open_store
+from ..request_cache import (
+    Key,
+    KvCacheManager,
+    PrefixKey,
+    RequestKey,
+    bind_content,
+    content_of,
+    key_numbers,
+)
+from ..stores import Store
+from ..stores._locations import Location, as_store
 from ._disagg import Endpoint
 from ._protocol import Channel, Download, Patience, Record, as_bytes
 from ._receiving import emptied_on_error, extras_of, receive, receive_sequence, receive_tensors
-from ._sending import CPU, SequenceRef, SequenceSender, call, send_tensors
+from ._sending import SequenceRef, SequenceSender, call, send_tensors
 
 __all__ = ["Transfer"]
 
@@ -35,9 +45,8 @@ class Transfer:
     def __init__(
         self, store: Store | Location, *, manager: KvCacheManager | None = None, ttl: float = 300.0
     ) -> None:
-        if not 0 < ttl < 1e9:
-            raise ValueError(f"ttl must be a positive number of seconds, but is {ttl}")
-        self.store = store if isinstance(store, Store) else open_store(store)
+        check_seconds("ttl", ttl)
+        self.store = as_store(store)
         self.manager = KvCacheManager.default() if manager is None else manager
         self._ttl = ttl
 
@@ -52,7 +61,7 @@ class Transfer:
             start: Leaves out this many tokens, or bytes of each tensor, which the receiver has.
             extras: Small arrays for `pull` to return, such as the prompt and its last logits.
         """
-        content = self.manager._content(key)
+        content = content_of(self.manager, key)
         if isinstance(content, tvm_ffi.Array):
             return self.push_tensors(key, content, start=start, extras=extras)
         cache = call("cache_of", content)
@@ -87,6 +96,7 @@ class Transfer:
         store; an exception inside cancels the transfer.
         """
         channel = self._channel(key)
+        seq_id = integer("seq_id", seq_id)
         sender = SequenceSender(channel, cache, seq_id, start=start, length=length, ttl=self._ttl)
         extras: dict[str, Array] = {}
         try:
@@ -127,16 +137,16 @@ class Transfer:
         """
         if not replace and key in self.manager:
             raise ValueError(f"{key} is already bound; release it, or pass replace=True")
-        target = as_device(device) or CPU
+        target = device_or_cpu(device)
 
         def use(download: Download) -> dict[str, tvm_ffi.Tensor]:
             content = self._receive(download, cache, prefix, target)
             with emptied_on_error(content):
                 if isinstance(key, PrefixKey):
-                    self.manager._put(key, content, replace)
+                    bind_content(self.manager, key, content, replace)
                     return extras_of(download)
                 with download.consuming():
-                    self.manager._put(key, content, replace)
+                    bind_content(self.manager, key, content, replace)
             download.tidy()
             return extras_of(download)
 
@@ -151,7 +161,9 @@ class Transfer:
     ) -> list[tvm_ffi.Tensor] | SequenceRef:
         known: Any = prefix
         if isinstance(prefix, RequestKey | PrefixKey):
-            known = self.manager._content(prefix)
+            known = content_of(self.manager, prefix)
+        elif prefix is not None:
+            known = integer("prefix", prefix)
         wants_bytes = download.head.text("content") == "hand-off of bytes"
         holds = f"{download.head.name} holds {'bytes' if wants_bytes else 'a sequence'}"
         if known is not None and isinstance(known, tvm_ffi.Array) != wants_bytes:
@@ -179,7 +191,7 @@ class Transfer:
             timeout: How long `begin_forward` waits for a sequence's tokens.
         """
         Patience(timeout)  # checks it
-        if min(rank := operator.index(rank), worker := operator.index(worker)) < 0:
+        if min(rank := integer("rank", rank), worker := integer("worker", worker)) < 0:
             raise ValueError(f"rank and worker must not be negative, but are {rank} and {worker}")
         endpoint = Endpoint(self.store, rank, worker, self._ttl, timeout)
         call("attach", cache, endpoint.prepare_recv, endpoint.mark_send)

@@ -58,11 +58,11 @@ class Record:
 
     def pack(self) -> memoryview:
         fields = {field: str(value) for field, value in self.fields.items()}
-        return as_bytes(_ffi.get("kvffi.transfer.pack")(fields, dict(self.tensors)))
+        return as_bytes(_ffi.get("kvffi._transfer.pack")(fields, dict(self.tensors)))
 
     @classmethod
     def unpack(cls, data: bytes, name: str) -> Record:
-        fields, tensors = _ffi.get("kvffi.transfer.unpack")(as_array(data), name)
+        fields, tensors = _ffi.get("kvffi._transfer.unpack")(as_array(data), name)
         return cls(
             {str(field): str(value) for field, value in fields.items()},
             {str(key): tensor for key, tensor in tensors.items()},

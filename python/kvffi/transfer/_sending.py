@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,23 +11,23 @@ import tvm_ffi
 
 from .. import _ffi
 from .._arrays import Array, readable
-from ..cache import PagedKVCache
+from .._numbers import integer
+from ..cache import PagedKVCache, check_cache
 from ._protocol import Channel, Record, Upload, as_bytes
 
 SequenceRef: TypeAlias = Any
 """A sequence's id, or a sequence that a key holds."""
 
 EXTRA = "extra/"
-CPU = tvm_ffi.device("cpu")
+_CPU = tvm_ffi.device("cpu")
 
 
 def call(name: str, *arguments: object) -> Any:
-    return _ffi.get(f"kvffi.transfer.{name}")(*arguments)
+    return _ffi.get(f"kvffi._transfer.{name}")(*arguments)
 
 
 def check_named(cache: PagedKVCache) -> None:
-    if not isinstance(cache, PagedKVCache):
-        raise TypeError(f"cache must be a kvffi.PagedKVCache, but is {type(cache).__name__}")
+    check_cache(cache)
     if not cache.model_id:
         raise ValueError("a hand-off needs the cache's model_id, to tell models apart; set it")
 
@@ -45,14 +44,14 @@ def send_tensors(
     ttl: float,
 ) -> None:
     """Stores each tensor's bytes from `start` on, while the iterable makes the next."""
-    if operator.index(start) < 0:
+    if (start := integer("start", start)) < 0:
         raise ValueError(f"start must not be negative, but is {start}")
     upload = Upload(channel, Record({"content": "hand-off of bytes", "start": start}), ttl)
     with upload.cancelled_on_error():
         storing: Future[None] | None = None
         with ThreadPoolExecutor(1, "kvffi-send") as pool:
             for tensor in tensors:
-                rest = call("join", [(readable("each tensor", tensor), start, None)], CPU)
+                rest = call("join", [(readable("each tensor", tensor), start, None)], _CPU)
                 part = Record({"content": "bytes"}, {"bytes": rest}).pack()
                 if storing is not None:
                     storing.result()
@@ -82,7 +81,8 @@ class SequenceSender:
     ) -> None:
         check_named(cache)
         facts = call("describe", cache, sequence)
-        if not 0 <= operator.index(start) <= operator.index(length):
+        start, length = integer("start", start), integer("length", length)
+        if not 0 <= start <= length:
             raise ValueError(f"start must be between 0 and the length, {length}, but is {start}")
         # A window moves tokens as it slides, so such a sequence goes as one snapshot, at the end.
         self._whole = bool(facts["window"]) and not by_layer

@@ -1,4 +1,4 @@
-#include "serve/function_table_workers.h"
+#include "serve/workers.h"
 
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/reflection/registry.h>
@@ -29,8 +29,8 @@ ffi::Function Resolve(ffi::AnyView function) {
   return *global;
 }
 
-// Collectives may register kvffi.disco.abort, which wakes the workers that wait for this one, and
-// kvffi.disco.reset, which then readies them for the next call.
+// Collectives may register kvffi._disco.abort, which wakes the workers that wait for this one, and
+// kvffi._disco.reset, which then readies them for the next call.
 void CallIfRegistered(std::string_view name) {
   if (const auto function = ffi::Function::GetGlobal(name)) (*function)();
 }
@@ -49,7 +49,7 @@ void GuardedCall(ffi::PackedArgs args, ffi::Any* result) {
     worker_error = Concat("RuntimeError\n", error.what());
   }
   try {
-    CallIfRegistered("kvffi.disco.abort");
+    CallIfRegistered("kvffi._disco.abort");
   } catch (const std::exception& error) {
     worker_error += Concat("; waking the other workers failed too: ", error.what());
   }
@@ -82,19 +82,6 @@ bool IsSession(ffi::AnyView value) {
   return key.starts_with("runtime.disco.") && key.ends_with("Session");
 }
 
-// Brings a result from the first worker of the last stage to worker 0, which allocates it.
-ffi::Any SendLastStageToWorker0(int64_t sender, ffi::AnyView value, ffi::Shape shape,
-                                DLDataType dtype) {
-  if (sender == 0) return value;
-  const auto rank = RuntimeFunction("runtime.disco.worker_rank")().cast<int64_t>();
-  if (rank == sender) RuntimeFunction("runtime.disco.send_to_worker")(value, 0);
-  if (rank != 0) return nullptr;
-  TensorBytes(shape, dtype);
-  ffi::Any result = RuntimeFunction("runtime.disco.empty")(shape, dtype, nullptr, false, false);
-  RuntimeFunction("runtime.disco.recv_from_worker")(result, sender);
-  return result;
-}
-
 // A function that calls its first argument on the session's workers.
 ffi::Function Caller(ffi::AnyView session) {
   return ffi::Function::FromPacked(
@@ -105,12 +92,6 @@ ffi::Function Caller(ffi::AnyView session) {
 }
 
 }  // namespace
-
-ffi::Function RuntimeFunction(std::string_view name) {
-  const auto function = ffi::Function::GetGlobal(name);
-  if (!function) Fail(Error::kRuntime, name, " is not registered; load TVM's runtime first");
-  return *function;
-}
 
 bool IsOnWorkers(ffi::AnyView value) {
   return value.type_index() >= ffi::TypeIndex::kTVMFFIStaticObjectBegin &&
@@ -184,7 +165,7 @@ ffi::Any Workers::CallPacked(ffi::AnyView function, ffi::PackedArgs args) {
   CheckAlive();
   Outcome outcome = Run(function, args);
   if (!outcome.error) return std::move(outcome.result);
-  if (ffi::Function::GetGlobal("kvffi.disco.reset")) Run("kvffi.disco.reset", {nullptr, 0});
+  if (ffi::Function::GetGlobal("kvffi._disco.reset")) Run("kvffi._disco.reset", {nullptr, 0});
   throw ffi::Error(*outcome.error);
 }
 
@@ -214,8 +195,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def_packed("kvffi._worker.guarded_call", GuardedCall)
       .def("kvffi._worker.take_error", TakeError)
       .def("kvffi._session.caller", Caller)
-      .def("kvffi._session.close", [](ffi::AnyView session) { Workers::For(session)->Close(); })
-      .def("kvffi.send_last_stage_to_worker0", SendLastStageToWorker0);
+      .def("kvffi._session.close", [](ffi::AnyView session) { Workers::For(session)->Close(); });
 }
 
 }  // namespace kvffi

@@ -9,12 +9,9 @@
 #include <string>
 #include <string_view>
 
-#include "support/tensor.h"
+#include "serve/tvm_runtime.h"
 
 namespace kvffi {
-
-// A function of TVM's runtime, which kvffi reaches only by name.
-ffi::Function RuntimeFunction(std::string_view name);
 
 // True for a reference to a value that each worker holds.
 bool IsOnWorkers(ffi::AnyView value);

@@ -1,24 +1,19 @@
-#include "serve/function_table_load.h"
+#include "serve/weights.h"
 
 #include <tvm/ffi/dtype.h>
-#include <tvm/ffi/reflection/registry.h>
 
 #include <algorithm>
 #include <filesystem>
 #include <map>
-#include <optional>
 #include <vector>
 
-#include "serve/function_table_workers.h"
-#include "support/cuda_api.h"
-#include "support/device.h"
+#include "serve/tvm_runtime.h"
 #include "support/file.h"
 
 namespace kvffi {
 namespace {
 
 namespace fs = std::filesystem;
-using JsonArray = ffi::json::Array;
 
 void ReadFile(const std::string& path, int64_t offset, int64_t bytes, void* target) {
   if (!InputFile(path).Read(offset,
@@ -59,12 +54,12 @@ std::map<std::string, Record> ReadManifest(const std::string& folder) {
   std::string text(InputFile(path).size(), '\0');
   ReadFile(path, 0, std::ssize(text), text.data());
   std::map<std::string, Record> records;
-  for (const ffi::Any& item : JsonObject::Parse(Quote(path), text).Get<JsonArray>("records")) {
+  for (const ffi::Any& item : JsonObject::Parse(Quote(path), text).Get<json::Array>("records")) {
     const JsonObject file(Quote(path), item);
     const std::string data = fs::path(folder) / file.Get<std::string>("dataPath");
     const auto bytes = file.Get<int64_t>("nbytes");
     // A worker needs only the files of its own shard, so a missing one is an error when it is read.
-    for (const ffi::Any& record : file.Get<JsonArray>("records")) {
+    for (const ffi::Any& record : file.Get<json::Array>("records")) {
       const JsonObject entry(Quote(path), record);
       records[entry.Get<std::string>("name")] = ParseRecord(entry, data, bytes);
     }
@@ -72,23 +67,12 @@ std::map<std::string, Record> ReadManifest(const std::string& folder) {
   return records;
 }
 
-// Part of a larger tensor, which it keeps alive.
-struct Slice {
-  ffi::Tensor owner;
-  int64_t offset;
-
-  void AllocData(DLTensor* tensor) const {
-    tensor->data = static_cast<std::byte*>(owner.data_ptr()) + offset;
-  }
-  static void FreeData(DLTensor* /*tensor*/) {}
-};
-
 // Loads the weights of one worker.
 class ParamLoader {
  public:
   ParamLoader(ffi::Module model, const std::string& folder, DLDevice device, int64_t rank)
       : model_(std::move(model)),
-        metadata_(JsonObject::Parse("the model's metadata", MetadataText(model_))),
+        metadata_(Metadata(model_)),
         folder_(folder),
         records_(ReadManifest(folder)),
         device_(device),
@@ -103,9 +87,9 @@ class ParamLoader {
     if (device.device_type == kDLCPU) arena_ = ZerosTensor(ffi::Shape{total}, kUInt8);
   }
 
-  JsonArray Load() {
-    JsonArray params;
-    const auto listed = metadata_.Get<JsonArray>("params", {});
+  json::Array Load() {
+    json::Array params;
+    const auto listed = metadata_.Get<json::Array>("params", {});
     for (const ffi::Any& item : listed) params.push_back(Param({"the model's metadata", item}));
     if (!listed.empty()) return params;
     while (records_.contains(Concat("param_", params.size()))) {
@@ -129,7 +113,7 @@ class ParamLoader {
       Fail(Error::kValue, Quote(folder_), " has no weight ", Quote(name),
            "; it was made for another model or split");
     }
-    const auto steps = param.Get<JsonArray>("preprocs", {});
+    const auto steps = param.Get<json::Array>("preprocs", {});
     const bool split = shards_ > 1 && !presharded && !steps.empty();
     ffi::Tensor tensor = split ? Split(found->second, steps) : Keep(found->second);
     CheckAgainst(param, tensor);
@@ -138,7 +122,7 @@ class ParamLoader {
 
   static void CheckAgainst(const JsonObject& param, const ffi::Tensor& tensor) {
     std::vector<int64_t> shape;
-    for (const ffi::Any& size : param.Get<JsonArray>("shape")) {
+    for (const ffi::Any& size : param.Get<json::Array>("shape")) {
       shape.push_back(size.as<int64_t>().value_or(kAnySize));  // a name stands for a free size
     }
     const auto fits = [](int64_t want, int64_t size) { return want == kAnySize || want == size; };
@@ -172,13 +156,13 @@ class ParamLoader {
     if (!arena_.defined() || used_ + record.bytes > arena_.numel()) {
       return Read(record, EmptyTensor(record.shape, record.dtype));
     }
-    const Slice slice{arena_, used_};
+    const ffi::Tensor place = ViewOf(arena_, used_, record.shape, record.dtype);
     used_ += RoundUp(record.bytes, kAlignment);
-    return Read(record, ffi::Tensor::FromNDAlloc(slice, record.shape, record.dtype, kCpu));
+    return Read(record, place);
   }
 
   // Runs the model's own functions, the last of which stacks the shards, and keeps one shard.
-  ffi::Tensor Split(const Record& record, const JsonArray& steps) const {
+  ffi::Tensor Split(const Record& record, const json::Array& steps) const {
     ffi::Tensor tensor = Read(record, EmptyTensor(record.shape, record.dtype));
     for (const ffi::Any& item : steps) {
       const JsonObject step("the model's preprocs", item);
@@ -213,123 +197,11 @@ class ParamLoader {
   int64_t used_ = 0;
 };
 
-// The functions below run wherever the model does. No device means "this Disco worker's".
-using Place = ffi::Optional<DLDevice>;
-
-DLDevice DeviceOf(const Place& place) {
-  return place ? *place : RuntimeFunction("runtime.disco.device")().cast<DLDevice>();
-}
-
-int64_t RankOf(const Place& place) {
-  return place ? 0 : RuntimeFunction("runtime.disco.worker_rank")().cast<int64_t>();
-}
-
-ffi::Module Load(const ffi::String& library, const Place& place) {
-  ffi::Module model = LoadModel(library, DeviceOf(place));
-  if (const auto init = model->GetFunction("cuda_graph_alloc_init", false)) (*init)();
-  return model;
-}
-
-ffi::Function FunctionOf(const ffi::Module& model, const ffi::String& name, int64_t shards,
-                         const Place& place) {
-  auto function = FindFunction(model, Concat(name, "_stage", RankOf(place) / shards));
-  if (!function) function = FindFunction(model, name);
-  if (!function) Fail(Error::kKey, "the model has no function ", Quote(std::string(name)));
-  return *function;
-}
-
-JsonArray LoadParams(const ffi::Module& model, const std::string& folder, const Place& place) {
-  return ParamLoader(model, folder, DeviceOf(place), RankOf(place)).Load();
-}
-
-ffi::Any Empty(const ffi::Shape& shape, DLDataType dtype, bool worker0_only, const Place& place) {
-  if (worker0_only && RankOf(place) != 0) return nullptr;
-  return EmptyOnDevice(shape, dtype, DeviceOf(place));
-}
-
-// If neither kvffi nor TVM has CUDA, kvffi's error is the one that says what to do.
-bool IsOurs(DLDevice device) {
-  if (device.device_type != kDLCUDA) return device.device_type == kDLCPU;
-  return KvffiCudaApi() != nullptr || !ffi::Function::GetGlobal("device_api.cuda");
-}
-
 }  // namespace
 
-JsonObject::JsonObject(std::string source, const ffi::Any& value) : source_(std::move(source)) {
-  const auto fields = value.as<ffi::json::Object>();
-  if (!fields) Fail(Error::kValue, source_, " has something else where a JSON object belongs");
-  fields_ = *fields;
-}
-
-JsonObject JsonObject::Parse(std::string source, const ffi::String& text) {
-  ffi::String problem;
-  const ffi::Any value = ffi::json::Parse(text, &problem);
-  if (!problem.empty()) Fail(Error::kValue, source, " is not valid JSON: ", problem);
-  return {std::move(source), value};
-}
-
-ffi::Module LoadModel(const ffi::String& library, DLDevice device) {
-  constexpr std::string_view kSystem = "system://";
-  constexpr int kPooledAllocator = 2;
-  RuntimeFunction("vm.builtin.alloc_storage");
-  std::string path = library;
-  std::optional<ffi::Module> code;
-  if (path.starts_with(kSystem)) {
-    std::string prefix = path.substr(kSystem.size());
-    std::ranges::replace(prefix, '-', '_');
-    if (!prefix.empty() && !prefix.ends_with('_')) prefix += '_';
-    code = RuntimeFunction("ffi.SystemLib")(prefix).cast<ffi::Module>();
-  } else {
-    const InputFile readable(path);  // for an error that says what is wrong with the path
-    // Given a bare name, the system's loader would search its own folders instead.
-    code = ffi::Module::LoadFromFile(fs::absolute(path).string());
-  }
-  const auto load = (*code)->GetFunction("vm_load_executable", false);
-  if (!load) Fail(Error::kValue, Quote(path), " holds no compiled Relax model");
-  auto model = (*load)().cast<ffi::Module>();
-  model->GetFunction("vm_initialization", false)
-      .value()(static_cast<int>(device.device_type), device.device_id, kPooledAllocator,
-               static_cast<int>(kDLCPU), 0, kPooledAllocator);
-  return model;
-}
-
-ffi::Optional<ffi::Function> FindFunction(const ffi::Module& model, const ffi::String& name) {
-  // Kernels first: asked for one that its own code calls, the virtual machine throws.
-  for (const ffi::Any& library : model->imports()) {
-    if (auto kernel = library.cast<ffi::Module>()->GetFunction(name, true)) return kernel;
-  }
-  return model->GetFunction(name, false);
-}
-
-ffi::String MetadataText(const ffi::Module& model) {
-  const auto function = model->GetFunction("_metadata", false);
-  if (!function) Fail(Error::kValue, "the model has no function \"_metadata\"");
-  return (*function)().cast<ffi::String>();
-}
-
-ffi::Tensor EmptyOnDevice(const ffi::Shape& shape, DLDataType dtype, DLDevice device) {
-  if (device.device_type == kDLCPU) return ZerosTensor(shape, dtype);
-  if (IsOurs(device)) return EmptyTensorOn(shape, dtype, device);
-  TensorBytes(shape, dtype);
-  return RuntimeFunction("runtime.TVMTensorAllocWithScope")(shape, dtype, device, nullptr)
-      .cast<ffi::Tensor>();
-}
-
-void CopyTensor(ffi::TensorView source, ffi::TensorView target) {
-  if (!IsOurs(source.device()) || !IsOurs(target.device())) {
-    RuntimeFunction("runtime.TVMTensorCopyFromTo")(source, target);
-    return;
-  }
-  CopyBytes(TensorArg("target", target).data(), target.device(), TensorArg("source", source).data(),
-            source.device(), TensorBytes(source.shape(), source.dtype()));
-}
-
-TVM_FFI_STATIC_INIT_BLOCK() {
-  ffi::reflection::GlobalDef()
-      .def("kvffi._worker.load_model", Load)
-      .def("kvffi._worker.function", FunctionOf)
-      .def("kvffi._worker.load_params", LoadParams)
-      .def("kvffi._worker.empty", Empty);
+json::Array LoadWeights(const ffi::Module& model, const std::string& folder, DLDevice device,
+                        int64_t rank) {
+  return ParamLoader(model, folder, device, rank).Load();
 }
 
 }  // namespace kvffi

@@ -1,0 +1,54 @@
+"""Brings users' numbers into the forms that the FFI takes, or refuses them by name."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import SupportsIndex, TypeAlias
+
+import numpy as np
+import tvm_ffi
+
+Integers: TypeAlias = Iterable[SupportsIndex]
+
+_INT64 = range(-(2**63), 2**63)
+UINT64 = range(2**64)
+
+
+def integer(name: str, value: SupportsIndex, within: range = _INT64) -> int:
+    """A whole number, also from NumPy or PyTorch. Floats are refused, not truncated."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, but is {type(value).__name__}") from None
+    if not within.start <= number < within.stop:
+        raise ValueError(f"{name} must be from {within[0]} to {within[-1]}, but is {number}")
+    return number
+
+
+def maybe_integer(name: str, value: SupportsIndex | None) -> int | None:
+    return None if value is None else integer(name, value)
+
+
+def integers(name: str, values: Integers) -> list[int]:
+    """Whole numbers from a list, range or array."""
+    try:
+        if isinstance(values, tvm_ffi.Tensor):
+            values = np.from_dlpack(values)
+        if hasattr(values, "tolist"):
+            values = values.tolist()
+        numbers = list(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"{name} must be a flat sequence of integers") from None
+    if numbers and not (min(numbers) in _INT64 and max(numbers) in _INT64):
+        raise ValueError(f"{name} must fit in 64 bits")
+    return numbers
+
+
+def maybe_integers(name: str, values: Integers | None) -> list[int] | None:
+    return None if values is None else integers(name, values)
+
+
+def check_seconds(name: str, seconds: float | None) -> None:
+    if seconds is not None and not 0 < seconds < 1e9:
+        raise ValueError(f"{name} must be a positive number of seconds, but is {seconds}")
