@@ -8,23 +8,22 @@ namespace {
 
 constexpr int64_t kMaxPageSize = int64_t{1} << 20;
 
-void CheckRetrieval(const RetrievalConfig& retrieval, int64_t page_size) {
-  CheckRange("budget", retrieval.budget, 1, kMaxTokens);
-  CheckRange("first", retrieval.first, 1, kMaxTokens);
-  CheckRange("latest", retrieval.latest, 1, kMaxTokens);
-  CheckRange("dense_layers", retrieval.dense_layers, 0, INT64_MAX);
-  CheckRange("anchor_tokens", retrieval.anchor_tokens, 1, kMaxPageSize);
-  CheckRange("token_step", retrieval.token_step, 1, kMaxTokens);
-  CheckRange("layer_step", retrieval.layer_step, 1, kMaxTokens);
-  const int64_t always =
-      (retrieval.FirstPages(page_size) + retrieval.LatestPages(page_size)) * page_size;
-  if (retrieval.budget < always) {
-    Fail(Error::kValue, "budget is ", retrieval.budget, " tokens, but the first and latest pages, ",
+}  // namespace
+
+void RetrievalConfig::Check(int64_t page_size) const {
+  CheckRange("budget", budget, 1, kMaxTokens);
+  CheckRange("first", first, 1, kMaxTokens);
+  CheckRange("latest", latest, 1, kMaxTokens);
+  CheckRange("dense_layers", dense_layers, 0, kMaxTokens);
+  CheckRange("anchor_tokens", anchor_tokens, 1, kMaxPageSize);
+  CheckRange("token_step", token_step, 1, kMaxTokens);
+  CheckRange("layer_step", layer_step, 1, kMaxTokens);
+  const int64_t always = (FirstPages(page_size) + LatestPages(page_size)) * page_size;
+  if (budget < always) {
+    Fail(Error::kValue, "budget is ", budget, " tokens, but the first and latest pages, ",
          "which are always read, hold ", always, "; raise it, or lower first or latest");
   }
 }
-
-}  // namespace
 
 int64_t PagesFor(int64_t max_tokens, int64_t page_size) {
   return CeilDiv(CheckRange("max_tokens", max_tokens, 1, kMaxTokens),
@@ -63,7 +62,7 @@ void CacheConfig::Check() const {
          " layers, but has ", layer_windows.size());
   }
   for (const int64_t size : layer_windows) CheckRange("a layer's window", size, 0, kMaxTokens);
-  if (retrieval) CheckRetrieval(*retrieval, page_size);
+  if (retrieval) retrieval->Check(page_size);
 }
 
 }  // namespace kvffi

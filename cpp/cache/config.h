@@ -24,6 +24,7 @@ struct RetrievalConfig {
   int64_t layer_step = 1;
   bool measure = false;
 
+  void Check(int64_t page_size) const;
   int64_t FirstPages(int64_t page_size) const { return CeilDiv(first, page_size); }
   // The last page may hold a single token.
   int64_t LatestPages(int64_t page_size) const { return CeilDiv(latest - 1, page_size) + 1; }

@@ -48,6 +48,7 @@ RetrievalConfig ReadRetrieval(Options options) {
   config.selection =
       ReadChoice(options, "selection", config.selection, {"layer", "kv_head", "query_head"});
   options.RefuseUnknown();
+  config.Check(/*page_size=*/1);  // what is wrong for any cache, before a model has been loaded
   return config;
 }
 

@@ -13,18 +13,18 @@ namespace kvffi {
 namespace {
 
 // A checked copy, since the caller's indices could lie inside the target.
-std::vector<int64_t> Indices(const char* name, ffi::TensorView view, int64_t limit) {
-  const TensorArg indices = TensorArg(name, view).OnCpu().Shape({kAnySize}).IndexType();
+std::vector<int64_t> Slots(const TensorArg& indices, int64_t limit) {
   std::vector<int64_t> result(indices.size(0));
   for (int64_t i = 0; i < indices.size(0); ++i) {
-    result[i] = CheckRange(name, indices.index(i * indices.stride(0)), 0, limit - 1);
+    result[i] = CheckRange("indices", indices.index(i * indices.stride(0)), 0, limit - 1);
   }
   return result;
 }
 
 // Gathers target[i] = source[indices[i]], or scatters target[indices[i]] = source[i].
 template <bool kGather>
-void MoveRows(ffi::TensorView source_view, ffi::TensorView indices, ffi::TensorView target_view) {
+void MoveRows(ffi::TensorView source_view, ffi::TensorView indices_view,
+              ffi::TensorView target_view) {
   const TensorArg source =
       TensorArg("source", source_view).OnCpu().Shape({kAnySize, kAnySize}).ContiguousRows();
   const TensorArg target = TensorArg("target", target_view)
@@ -36,11 +36,13 @@ void MoveRows(ffi::TensorView source_view, ffi::TensorView indices, ffi::TensorV
                                .Apart(source);
   const TensorArg& by_slot = kGather ? source : target;
   const TensorArg& in_order = kGather ? target : source;
-  const std::vector<int64_t> slots = Indices("indices", indices, by_slot.size(0));
-  if (std::ssize(slots) > in_order.size(0)) {
-    Fail(Error::kValue, in_order.name(), " must have a row for each of the ", slots.size(),
+  const TensorArg indices =
+      TensorArg("indices", indices_view).OnCpu().Shape({kAnySize}).IndexType();
+  if (indices.size(0) > in_order.size(0)) {
+    Fail(Error::kValue, in_order.name(), " must have a row for each of the ", indices.size(0),
          " indices, but has ", in_order.size(0));
   }
+  const std::vector<int64_t> slots = Slots(indices, by_slot.size(0));
   if (source.size(1) == 0) return;
   for (int64_t i = 0; i < std::ssize(slots); ++i) {
     std::memcpy(target.data() + (kGather ? i : slots[i]) * target.byte_stride(0),

@@ -97,13 +97,19 @@ bool ReadLayers(ffi::PackedArgs args, int64_t layer_window, CacheConfig& config)
   return true;
 }
 
+// A model without longrope passes a number or None.
+std::optional<ffi::Tensor> RopeFactors(ffi::PackedArgs args) {
+  return args[kRopeFactors] == nullptr ? std::nullopt : args[kRopeFactors].as<ffi::Tensor>();
+}
+
 Rope ReadRope(ffi::PackedArgs args, const CacheConfig& config, const TvmSettings& tvm) {
   auto mode =
       static_cast<RopeMode>(CheckRange("the RoPE mode", args[kRopeMode].cast<int64_t>(), 0, 2));
   if (mode == RopeMode::kNone || config.latent()) return {};
   if (tvm.sliding_window) mode = RopeMode::kInline;
-  auto rotation = CompiledRotation(config, mode, args[kSplitRotary].cast<ffi::Function>(),
-                                   args[kRopeFactors].as<ffi::Tensor>());
+  if (args[kSplitRotary] == nullptr) Fail(Error::kType, "RoPE needs the model's split_rotary");
+  auto rotation =
+      CompiledRotation(config, mode, args[kSplitRotary].cast<ffi::Function>(), RopeFactors(args));
   rotation->theta = tvm.rope_theta;
   rotation->scale = tvm.rope_scale;
   return {mode, std::move(rotation)};
@@ -141,7 +147,7 @@ std::optional<PagedKVCache> CreateDropIn(ffi::PackedArgs args) {
   config.num_pages = PagesFor(sizes[1], config.page_size) + 1;
   const TvmSettings tvm = {args[kRopeScale].cast<double>(),
                            args[kRopeTheta].cast<double>(),
-                           args[kRopeFactors].as<ffi::Tensor>().has_value(),
+                           RopeFactors(args).has_value(),
                            CheckRange("the batch size", sizes[0], 1, kMaxTokens),
                            CheckRange("the prefill chunk", sizes[2], 1, kMaxTokens),
                            sizes[4] != 0};

@@ -96,8 +96,9 @@ ffi::Optional<DLDevice> FunctionTable::place() const {
 }
 
 ffi::Function FunctionTable::SessionFunction(ffi::AnyView function) const {
-  if (!workers_->remote()) {
-    if (const auto direct = function.as<ffi::Function>()) return *direct;
+  if (function == nullptr) Fail(Error::kType, "expected a function or its name, not None");
+  if (!workers_->remote() && function.as<ffi::FunctionObj>() != nullptr) {
+    return function.cast<ffi::Function>();
   }
   return ffi::Function::FromPacked(
       [workers = workers_, target = ffi::Any(function)](ffi::PackedArgs args, ffi::Any* result) {

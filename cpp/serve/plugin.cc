@@ -2,9 +2,12 @@
 #include <tvm/ffi/container/map.h>
 #include <tvm/ffi/reflection/registry.h>
 
+#include <exception>
 #include <mutex>
+#include <thread>
 
 #include "kernels/dispatch.h"
+#include "serve/request_cache.h"
 #include "serve/tvm_hooks.h"
 #include "support/cuda.h"
 #include "support/tensor.h"
@@ -34,6 +37,20 @@ void RegisterWithTvm() {
   });
 }
 
+// Python is about to end. Before 3.14 it kills a daemon thread that then returns from a call, by an
+// unwinding that the FFI's frames turn into std::terminate. Such a thread is parked instead, as
+// later versions of Python do.
+void BeforePythonExits() {
+  RequestCache::StopExpiring();  // it lets go of Python's arrays on a thread of its own
+  static const std::thread::id exiting = std::this_thread::get_id();
+  static const std::terminate_handler earlier = std::set_terminate([] {
+    while (!std::current_exception() && std::this_thread::get_id() != exiting) {
+      std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+    earlier();
+  });
+}
+
 ffi::Map<ffi::String, ffi::String> BuildInfo() {
   std::string usable;
   for (const Kernels* kernels : UsableKernels()) {
@@ -51,6 +68,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
       .def("kvffi.register_with_tvm", RegisterWithTvm)
       .def("kvffi.build_info", BuildInfo)
+      .def("kvffi._before_python_exits", BeforePythonExits)
       .def("kvffi._choose_isa", [](const std::string& name) { ChooseKernels(name); });
 }
 

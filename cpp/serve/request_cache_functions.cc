@@ -162,8 +162,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def("kvffi.manager.clear", Plain(&RequestCache::Clear))
       // Whatever a key holds, for transfers.
       .def("kvffi._manager.content", ByKey(&RequestCache::Query))
-      .def("kvffi._manager.put", ByKey(&RequestCache::Put))
-      .def("kvffi._manager.stop_expiring", RequestCache::StopExpiring);
+      .def("kvffi._manager.put", ByKey(&RequestCache::Put));
   RegisterDecodeSide();
 }
 

@@ -12,6 +12,19 @@ bool IsOurs(DLDevice device) {
   return KvffiCudaApi() != nullptr || !ffi::Function::GetGlobal("device_api.cuda");
 }
 
+// TVM itself fails an internal check, or reads past its table of device types.
+void CheckTvmHas(DLDevice device) {
+  if (IsOurs(device)) return;
+  CheckRange("a device's type", device.device_type, kDLCPU, kDLHexagon);
+  constexpr int kExists = 0;
+  if (RuntimeFunction("runtime.GetDeviceAttr")(static_cast<int>(device.device_type),
+                                               device.device_id, kExists)
+          .try_cast<bool>() != true) {
+    Fail(Error::kRuntime, "TVM has no device ", DeviceName(device),
+         "; check its build and the driver");
+  }
+}
+
 }  // namespace
 
 ffi::Function RuntimeFunction(std::string_view name) {
@@ -24,12 +37,15 @@ ffi::Tensor EmptyOnDevice(const ffi::Shape& shape, DLDataType dtype, DLDevice de
   if (device.device_type == kDLCPU) return ZerosTensor(shape, dtype);
   if (IsOurs(device)) return EmptyTensorOn(shape, dtype, device);
   TensorBytes(shape, dtype);
+  CheckTvmHas(device);
   return RuntimeFunction("runtime.TVMTensorAllocWithScope")(shape, dtype, device, nullptr)
       .cast<ffi::Tensor>();
 }
 
 void CopyTensor(ffi::TensorView source, ffi::TensorView target) {
   if (!IsOurs(source.device()) || !IsOurs(target.device())) {
+    CheckTvmHas(source.device());
+    CheckTvmHas(target.device());
     RuntimeFunction("runtime.TVMTensorCopyFromTo")(source, target);
     return;
   }

@@ -21,7 +21,7 @@ bool IsEcho(const ffi::Error& error) {
 thread_local std::string worker_error;
 
 ffi::Function Resolve(ffi::AnyView function) {
-  if (const auto direct = function.as<ffi::Function>()) return *direct;
+  if (function.as<ffi::FunctionObj>() != nullptr) return function.cast<ffi::Function>();
   const auto name = function.try_cast<ffi::String>();
   if (!name) Fail(Error::kType, "expected a function or its name, not ", function.GetTypeKey());
   const auto global = ffi::Function::GetGlobal(*name);

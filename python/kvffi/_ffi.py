@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import os
@@ -33,3 +34,6 @@ _LIBRARY = ctypes.CDLL(str(library_path()))
 def get(name: str) -> tvm_ffi.Function:
     """The function registered under `name`. Not for `vm.builtin.*`, which can be replaced."""
     return tvm_ffi.get_global_func(name)
+
+
+atexit.register(get("kvffi._before_python_exits"))

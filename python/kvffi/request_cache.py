@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias
@@ -13,9 +12,6 @@ from . import _ffi
 from ._arrays import Array, readable
 from ._numbers import UINT64, integer, maybe_integer
 from .cache import PagedKVCache, check_cache
-
-# Expiry lets go of arrays on another thread, which must not meet an interpreter that is ending.
-atexit.register(_ffi.get("kvffi._manager.stop_expiring"))
 
 
 def _signed(value: int) -> int:

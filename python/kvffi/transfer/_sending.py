@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -121,9 +122,9 @@ class SequenceSender:
 
     def _stop_pump(self) -> None:
         call("close_outbox", self._port)
-        # The garbage collector can end a cache on any thread, the pump's included.
-        if self._pump not in (None, threading.current_thread()):
-            assert self._pump is not None
+        # The garbage collector can end a cache on any thread, the pump's included. As Python
+        # exits, the pump runs no more.
+        if self._pump and self._pump is not threading.current_thread() and not sys.is_finalizing():
             self._pump.join()
 
     def _unlinked(self) -> None:
