@@ -1,15 +1,17 @@
 # Every target does its own set-up, in a virtual environment of its own.
 PYTHON ?= python3
 VENV ?= .venv
+BUILD := build/dev
 BIN := $(abspath $(VENV))/bin
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 EXTRAS := llm,valkey,disco
 CXX_FILES = $(shell find cpp tests benchmarks examples -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 # All but the tests that run other programs: compilers, emulators, workers.
 SANITIZE_ARGS ?= $(addprefix --ignore=tests/,cuda disco kernels)
-THREAD_TESTS := tests/cache tests/hand_off
+THREAD_TESTS := tests/cache tests/hand_off tests/stress
 CLANG ?= clang++
 FUZZ_SECONDS ?= 600
+STRESS_SECONDS ?= 1200
 comma := ,
 TIDY_FILES ?= $(shell find cpp -name '*.cc')
 
@@ -21,7 +23,7 @@ export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
 export CCACHE_BASEDIR ?= $(CURDIR)
 endif
 
-.PHONY: bench build demo test sanitize sanitize-memory sanitize-threads fuzz lint format clean
+.PHONY: bench build demo test test-oldest test-torch stress sanitize sanitize-memory sanitize-threads fuzz lint format clean
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -30,8 +32,8 @@ $(VENV)/.ready: pyproject.toml
 	touch $@
 
 build: $(VENV)/.ready
-	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$(EXTRAS)]' \
-		-Cbuild-dir=build/dev -Ccmake.define.KVFFI_WERROR=ON -Cinstall.strip=false
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$(EXTRAS)]' $(PINS) \
+		-Cbuild-dir=$(BUILD) -Ccmake.define.KVFFI_WERROR=ON -Cinstall.strip=false
 
 demo: build
 	$(BIN)/kvffi generate "What is a KV cache in a language model? Answer briefly."
@@ -39,14 +41,19 @@ demo: build
 test: build
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
-# Apart from the rest, because tvm_ffi imports PyTorch wherever it finds it, which is slow.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest BUILD=build/oldest PINS=apache-tvm==0.26.0
+
+# PyTorch stays out of .venv, because tvm_ffi imports it wherever it finds it, which is slow.
+test-torch:
+	$(MAKE) test VENV=.venv-torch BUILD=build/torch PINS=torch==2.13.0 PYTEST_ARGS="-k torch"
+
 bench:
-	test -d .venv-bench || $(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install --quiet 'pip>=25.1'
-	.venv-bench/bin/python -m pip install --quiet --group build
-	PATH="$(CURDIR)/.venv-bench/bin:$$PATH" pip install --quiet --no-build-isolation \
-		--editable '.[bench]' -Cbuild-dir=build/bench
+	$(MAKE) build VENV=.venv-bench BUILD=build/bench EXTRAS=bench
 	.venv-bench/bin/python benchmarks/attention.py $(BENCH_ARGS)
+
+stress: build
+	PYTHONPATH=tests $(BIN)/python -m stress.load $(STRESS_SECONDS)
 
 # $(call sanitized,name,sanitizers,more CMake options) builds the library in build/name.
 sanitized = KVFFI_CUDA=OFF cmake -S . -B build/$(1) -G Ninja --log-level=WARNING \
@@ -72,14 +79,14 @@ fuzz: build
 	$(call sanitized,fuzz,fuzzer-no-link$(comma)address$(comma)undefined,-DCMAKE_CXX_COMPILER=$(CLANG))
 	mkdir -p build/fuzz/corpus
 	build/fuzz/fuzz_snapshots -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ \
-		build/fuzz/corpus tests/snapshots/v1
+		build/fuzz/corpus tests/compatibility/v1/snapshots
 
 lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	printf '%s\n' $(TIDY_FILES) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/dev
+	printf '%s\n' $(TIDY_FILES) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(BUILD)
 
 format: $(VENV)/.ready
 	$(BIN)/ruff check --fix-only --quiet .
@@ -87,4 +94,4 @@ format: $(VENV)/.ready
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf build dist $(VENV) .venv-bench
+	rm -rf build dist $(VENV) .venv-*

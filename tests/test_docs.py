@@ -1,26 +1,51 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
+import kvffi.cli
+from kvffi.llm import compiled
+from kvffi.llm.checkpoint import Checkpoint
+from llm.fixtures import compile_folder, tiny_folder  # noqa: F401
+
 ROOT = Path(__file__).parent.parent
-# The pages whose Python blocks make up a whole program.
-PROGRAMS = ["README.md", *(f"docs/{n}.md" for n in ("cache", "drop-in", "retrieval", "snapshots"))]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# The shards and stages of the pages that expect a compiled model in the working folder.
+MODELS = {"function-table.md": (1, 1), "distributed.md": (2, 2)}
 
 
-@pytest.mark.parametrize("page", PROGRAMS)
-def test_examples_run(page, tmp_path, monkeypatch):
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[name].read_text("utf-8"), re.DOTALL)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+def test_a_pages_python_is_a_program(name, tmp_path, monkeypatch, tiny_folder):  # noqa: F811
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+    if name in MODELS:
+        checkpoint = Checkpoint(tiny_folder)
+        Path("model.so").symlink_to(compiled.library(checkpoint.config, *MODELS[name]))
+        Path("weights").symlink_to(compiled.weights(checkpoint, MODELS[name][0]))
+    exec("\n".join(blocks(name, "python")), {})
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
+def test_commands_parse():
+    text = "".join(block for name in PAGES for block in blocks(name, "(?:sh|console)"))
+    commands = re.findall(r"^(?:\$ )?kvffi ([^&\n]*)", text.replace("\\\n", ""), re.MULTILINE)
+    assert len(commands) > 10
+    for command in commands:
+        assert kvffi.cli._parser().parse_args(shlex.split(command, comments=True)).run
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:)([\w./-]+)[)#]", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+        target = page.parent / (path or page.name)
+        assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)

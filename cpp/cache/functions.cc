@@ -15,8 +15,13 @@ namespace {
 using ffi::Shape;
 using ffi::Tensor;
 using ffi::TensorView;
-using MaybeTensor = const ffi::Optional<Tensor>&;
+using MaybeTensor = const ffi::Optional<TensorView>&;
 using Pair = ffi::Tuple<Tensor, Tensor>;
+
+std::optional<TensorArg> OptionalArg(const char* name, MaybeTensor tensor) {
+  if (!tensor.has_value()) return std::nullopt;
+  return TensorArg(name, tensor.value());
+}
 
 PagedKVCache Create(const OptionMap& map) {
   Options options(map);
@@ -66,54 +71,54 @@ int64_t BytesPerToken(int64_t num_layers, int64_t num_kv_heads, int64_t head_dim
   return config.BytesPerToken();
 }
 
-// A call whose results are new tensors, unless the caller brought its own.
-struct OwnedCall {
-  OwnedCall(Cache cache, TensorView q, int64_t v_dim, ffi::Optional<Tensor> given_out)
-      : query("q", q) {
-    query.Shape({kAnySize, cache->config().num_qo_heads, kAnySize});
-    out = given_out
-              ? *given_out
-              : EmptyTensor({q.size(0), q.size(1), v_dim}, ToDLDataType(cache->config().dtype));
-  }
+double Scale(ffi::Optional<double> scale, TensorView q) {
+  const int64_t dim = TensorArg("q", q).Shape({kAnySize, kAnySize, kAnySize}).size(2);
+  return scale.value_or(1 / std::sqrt(static_cast<double>(std::max<int64_t>(1, dim))));
+}
 
-  AttentionCall For(int64_t layer, ffi::Optional<double> scale) const {
-    const double usual = 1 / std::sqrt(static_cast<double>(std::max<int64_t>(1, query.size(2))));
-    return {layer, scale.value_or(usual), query, {"out", out}};
-  }
+Tensor NewOutput(Cache cache, TensorView q, int64_t v_dim) {
+  TensorArg("q", q).Shape({kAnySize, cache->config().num_qo_heads, kAnySize});
+  return EmptyTensor({q.size(0), q.size(1), v_dim}, ToDLDataType(cache->config().dtype));
+}
 
-  AttentionCall WithLogSums(int64_t layer, ffi::Optional<double> scale) {
-    AttentionCall call = For(layer, scale);
-    lse = EmptyTensor({query.size(0), query.size(1)}, kFloat32);
-    call.lse.emplace("lse", lse);
-    return call;
-  }
+// Returns the output, or None for a bare DLTensor*, which only its caller can keep alive.
+ffi::Any Attention(Cache cache, int64_t layer, TensorView q, TensorView k, MaybeTensor v,
+                   ffi::Optional<double> scale, ffi::AnyView out) {
+  ffi::Any result;
+  if (out == nullptr) out = result = NewOutput(cache, q, cache->config().v_dim());
+  const auto view = out.try_cast<TensorView>();
+  if (!view) Fail(Error::kType, "out must be a tensor, but is ", out.GetTypeKey());
+  cache->Attention({layer, Scale(scale, q), {"q", q}, {"out", *view}}, {"k", k},
+                   OptionalArg("v", v));
+  return out.as<ffi::TensorObj>() != nullptr ? ffi::Any(out) : result;
+}
 
-  TensorArg query;
+// A call whose results are a new output and its log-sums.
+struct PartialCall {
+  PartialCall(Cache cache, int64_t layer, TensorView q, ffi::Optional<double> scale, int64_t v_dim)
+      : out(NewOutput(cache, q, v_dim)),
+        lse(EmptyTensor({q.size(0), q.size(1)}, kFloat32)),
+        call{layer, Scale(scale, q), {"q", q}, {"out", out}, {{"lse", lse}}} {}
+
   Tensor out;
   Tensor lse;
+  AttentionCall call;
 };
-
-Tensor Attention(Cache cache, int64_t layer, TensorView q, TensorView k, MaybeTensor v,
-                 ffi::Optional<double> scale, ffi::Optional<Tensor> out) {
-  const OwnedCall call(cache, q, cache->config().v_dim(), std::move(out));
-  cache->Attention(call.For(layer, scale), {"k", k}, OptionalArg("v", v));
-  return call.out;
-}
 
 Pair CrossAttention(Cache cache, int64_t layer, TensorView q, ffi::Optional<double> scale,
                     bool include_step) {
   using Scope = PagedKVCacheObj::Scope;
-  OwnedCall call(cache, q, cache->config().v_dim(), {});
-  cache->CrossAttention(call.WithLogSums(layer, scale),
-                        include_step ? Scope::kAll : Scope::kEarlier);
-  return Pair(call.out, call.lse);
+  const PartialCall part(cache, layer, q, scale, cache->config().v_dim());
+  cache->CrossAttention(part.call, include_step ? Scope::kAll : Scope::kEarlier);
+  return Pair(part.out, part.lse);
 }
 
 Pair SelfAttention(Cache cache, int64_t layer, TensorView q, TensorView k, TensorView v,
                    ffi::Optional<double> scale) {
-  OwnedCall call(cache, q, TensorArg("v", v).Shape({kAnySize, kAnySize, kAnySize}).size(2), {});
-  cache->SelfAttention(call.WithLogSums(layer, scale), {"k", k}, {"v", v});
-  return Pair(call.out, call.lse);
+  const TensorArg values = TensorArg("v", v).Shape({kAnySize, kAnySize, kAnySize});
+  const PartialCall part(cache, layer, q, scale, values.size(2));
+  cache->SelfAttention(part.call, {"k", k}, values);
+  return Pair(part.out, part.lse);
 }
 
 void RegisterSequences() {

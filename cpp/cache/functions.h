@@ -20,13 +20,6 @@ std::optional<T> AsOptional(const ffi::Optional<T>& value) {
   return value.has_value() ? std::optional<T>(value.value()) : std::nullopt;
 }
 
-inline std::optional<TensorArg> OptionalArg(const char* name,
-                                            const ffi::Optional<ffi::Tensor>& tensor) {
-  if (!tensor.has_value()) return std::nullopt;
-  const ffi::Tensor held = tensor.value();
-  return TensorArg(name, held);
-}
-
 // Makes (out, lse) the attention over the keys of both results.
 void MergeAttention(ffi::TensorView out, ffi::TensorView lse, ffi::TensorView other_out,
                     ffi::TensorView other_lse);

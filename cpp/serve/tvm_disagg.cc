@@ -8,6 +8,8 @@ namespace kvffi {
 namespace {
 
 void Attach(Cache cache, const ffi::Function& prepare_recv, const ffi::Function& mark_send) {
+  if (!prepare_recv.defined() || !mark_send.defined())
+    Fail(Error::kType, "expected two functions, not None");
   cache->set_attachment("disagg", ffi::Array<ffi::Function>{prepare_recv, mark_send});
 }
 

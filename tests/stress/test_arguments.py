@@ -88,7 +88,7 @@ class Call:
 def takes_none(name, index):
     """Going by the declared type, where there is one."""
     schema = tvm_ffi.registry.get_global_func_metadata(name).get("type_schema", "{}")
-    types = json.loads(schema).get("args", [])[1:]
+    types = json.loads(schema).get("named_args", {}).get("params", [])
     return index >= len(types) or types[index]["type"] in ("Optional", "Any")
 
 

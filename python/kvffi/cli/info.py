@@ -6,12 +6,16 @@ import argparse
 import platform
 from importlib import metadata
 
+from .. import _ffi
 from . import _options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     _options.add_threads(parser)
+    parser.add_argument(
+        "--library", action="store_true", help="print only the shared library's path, for C++"
+    )
 
 
 def _version(package: str) -> str:
@@ -23,12 +27,13 @@ def _version(package: str) -> str:
 
 def run(arguments: argparse.Namespace) -> None:
     """Print one fact a line."""
+    if arguments.library:
+        print(_ffi.library_path())
+        return
     _options.use_threads(arguments.threads)
 
     import tvm  # noqa: F401  (the plugin adds tvm.contrib.vllm.* when TVM loads)
     import tvm_ffi
-
-    from .. import _ffi
 
     facts = {name: _version(name) for name in ("kvffi", "apache-tvm", "apache-tvm-ffi", "numpy")}
     facts |= {"python": platform.python_version(), "library": str(_ffi.library_path())}

@@ -1,0 +1,63 @@
+"""What earlier releases stored must keep opening."""
+
+import os
+import time
+
+import numpy as np
+import pytest
+
+import kvffi
+from compatibility.written import STORAGE, V1, cache_for, contents, copy_of
+from reference import relative_error, stored, wide
+
+
+def assert_holds(cache, seq, name, tokens=slice(None)):
+    assert (
+        relative_error(stored(cache, seq), wide(contents(name))[:, :, tokens]) <= STORAGE[name][1]
+    )
+
+
+@pytest.mark.parametrize("name", STORAGE)
+def test_snapshots(name):
+    cache, windowed = cache_for(name), name == "q8-q4"
+    cache.load(0, V1 / "snapshots" / f"{name}{'-window' * windowed}.safetensors")
+    tokens = np.r_[:17, 25:37] if windowed else np.r_[:37]
+    assert_holds(cache, 0, name, tokens)
+    np.testing.assert_array_equal(wide(cache.importance(0)), np.ones((2, len(tokens), 2)))
+    assert cache.add_sequence(1, tokens=range(37), salt="salt") == (16 if windowed else 32)
+
+
+@pytest.mark.parametrize("name", STORAGE)
+def test_prefixes_in_a_store(name, tmp_path, isa):
+    cache = cache_for(name)
+    prefixes = kvffi.PrefixStore(cache, copy_of("prefixes", tmp_path))
+    assert prefixes.add_sequence(0, tokens=range(37), salt="salt") == 32
+    assert_holds(cache, 0, name, slice(32))
+
+
+def test_a_folder_keeps_its_limit(tmp_path):
+    with pytest.raises(kvffi.StoreError, match="limit of 1,000,000"):
+        kvffi.open_store(copy_of("prefixes", tmp_path)).put("key", bytes(2_000_000))
+
+
+def test_hand_offs_in_a_store(tmp_path):
+    folder, cache = copy_of("hand-offs", tmp_path), cache_for("q8")
+    for entry in folder.iterdir():  # a file's time is its expiry, which git does not keep
+        os.utime(entry, (time.time() + 600,) * 2)
+    transfer = kvffi.Transfer(folder, manager=kvffi.KvCacheManager())
+    extras = transfer.pull(kvffi.RequestKey(1), cache=cache, timeout=0)
+    assert np.from_dlpack(extras["prompt"]).tolist() == list(range(37))
+    transfer.manager.fork_sequence(kvffi.RequestKey(1), 0)
+    assert_holds(cache, 0, "q8")
+
+    transfer.pull(kvffi.PrefixKey(2, model=3), timeout=0)
+    views = transfer.manager.query(kvffi.PrefixKey(2, model=3))
+    assert [np.from_dlpack(view).tobytes() for view in views] == [b"keys", b"vals"]
+
+
+def test_a_sharded_snapshot():
+    with kvffi.disco.Session(shards=2) as session:
+        parts = session.call("tests.written.part")
+        kvffi.disco.ShardedCache(session, parts, model_id="tiny").load(0, V1 / "sharded")
+        for rank in range(2):
+            assert_holds(parts.debug_get_from_remote(rank), 0, "q8")
