@@ -1,4 +1,4 @@
-"""Lists all that programs may depend on. After adding to it, run this file to rewrite surface.txt."""
+"""All that programs may depend on. After adding to it, run this file to rewrite surface.txt."""
 
 import argparse
 import dataclasses

@@ -1,4 +1,4 @@
-"""What the files in v1/ hold. Released files are never written again; a new format gets a folder."""
+"""What the files in v1/ hold. They are never written again; a new format gets a new folder."""
 
 import shutil
 from pathlib import Path

@@ -71,7 +71,7 @@ class Site:
             assert self.transfer.cancel(key)
 
     def run(self, seed, turns):
-        """Each thread takes this many turns and ends its sequences. Every page must then be back."""
+        """Each thread takes its turns and ends its sequences. Every page must then be back."""
 
         def serve(number):
             client = Client(self, np.random.default_rng([seed, number]))

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import ml_dtypes  # noqa: F401  (comes with TVM, and gives NumPy the name bfloat16)
 import numpy as np
-import tvm_ffi
 
 from .. import _ffi, _snapshot
 from .._arrays import as_numpy
