@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 import kvffi
-from kvffi import _arrays, _ffi
+from kvffi import _arrays
 
 DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 TOLERANCE = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5}
@@ -79,7 +79,7 @@ def make_cache(**options):
 
 
 def config_of(cache):
-    return SimpleNamespace(**dict(_ffi.get("kvffi.cache.config")(cache)))
+    return SimpleNamespace(**cache.config)
 
 
 def random_kv(rng, cache, tokens):

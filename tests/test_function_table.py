@@ -75,6 +75,7 @@ def test_a_linked_in_model(tmp_path):
         ({"library": 7}, TypeError, "library must be a path"),
         ({"library": "system://absent"}, ValueError, "no compiled Relax model"),
         ({"config": "{"}, ValueError, "config is not valid JSON"),
+        ({"config": "[" * 100_000}, ValueError, "config"),
         ({"shards": 2}, ValueError, "compiled with shards=1, not 2"),
         ({"stages": 0}, ValueError, "compiled with stages=1, not 0"),
         ({"session": "local"}, TypeError, "must be a Disco session"),

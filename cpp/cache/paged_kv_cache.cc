@@ -96,6 +96,12 @@ void PagedKVCacheObj::ForgetOtherThreads() {
     if (growth.count > 0) pages_.Undo(growth);
     growth.seq->user = nullptr;
   }
+  for (const SeqId id : std::exchange(loading_, {})) sequences_.erase(id);
+  for (auto& [id, seq] : sequences_) {
+    if (!id.hidden || seq.awaited_layers.empty()) continue;
+    pages_.Release(seq);  // it was being pulled, and its holder still expects to remove it
+    seq = {};
+  }
 }
 
 Sequence& PagedKVCacheObj::Await(Lock& lock, SeqId id) {
@@ -279,6 +285,12 @@ ffi::Any PagedKVCacheObj::attachment(const std::string& name) {
   const Lock lock(mutex_);
   const auto found = attachments_.find(name);
   return found == attachments_.end() ? ffi::Any() : found->second;
+}
+
+int64_t PagedKVCacheObj::TakeNumbers(int64_t count, int64_t limit) {
+  const Lock lock(mutex_);
+  if (count > limit - next_number_) next_number_ = 0;
+  return std::exchange(next_number_, next_number_ + count);
 }
 
 void PagedKVCacheObj::set_attachment(const std::string& name, ffi::Any value) {

@@ -8,6 +8,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 
 #include "cache/rope.h"
@@ -150,6 +151,8 @@ class PagedKVCacheObj : public ffi::Object {
   // What the layers above keep with a cache, such as the arguments that TVM made it with.
   ffi::Any attachment(const std::string& name);
   void set_attachment(const std::string& name, ffi::Any value);
+  // The first of `count` numbers that no earlier call has had, until they run out at `limit`.
+  int64_t TakeNumbers(int64_t count, int64_t limit);
 
   static constexpr bool _type_mutable = true;
   TVM_FFI_DECLARE_OBJECT_INFO_FINAL("kvffi.PagedKVCache", PagedKVCacheObj, ffi::Object);
@@ -209,9 +212,11 @@ class PagedKVCacheObj : public ffi::Object {
   std::string model_id_;
   std::map<std::string, ffi::Any> attachments_;
   int64_t last_hidden_id_ = 0;
+  int64_t next_number_ = 0;
   int64_t prefix_hits_ = 0;
   int64_t reused_tokens_ = 0;
   std::list<Growth> unlocked_;  // of the saves and loads under way; a save's has no tokens
+  std::set<SeqId> loading_;     // the sequences that those loads have created
   ForkGuard fork_guard_{mutex_, [this] { ForgetOtherThreads(); }};
 };
 

@@ -89,11 +89,14 @@ void PagedKVCacheObj::Load(SeqId id, SnapshotReader& reader) {
   CheckUnused(id);
   Sequence& seq = sequences_[id];
   try {
+    loading_.insert(id);
     Decode(lock, seq, reader, header);
   } catch (...) {
+    loading_.erase(id);
     sequences_.erase(id);
     throw;
   }
+  loading_.erase(id);
   if (header.tokens && model == model_id_) pages_.Publish(seq, *header.tokens, header.salt);
 }
 

@@ -46,6 +46,7 @@ ffi::Optional<OptionMap> Install(ffi::Optional<OptionMap> options) {
     Options checked(options.value());
     ReadStorageSettings(checked);
     checked.RefuseUnknown();
+    ffi::Function::GetGlobalRequired("kvffi.register_with_tvm")();  // or this would do nothing
   }
   const std::lock_guard lock(installation.mutex);
   return std::exchange(installation.options, std::move(options));

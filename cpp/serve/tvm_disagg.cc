@@ -15,12 +15,7 @@ void Attach(Cache cache, const ffi::Function& prepare_recv, const ffi::Function&
 
 // The count is kept with the cache, so that attaching again repeats no position.
 int64_t TakePositions(Cache cache, int64_t count) {
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
-  int64_t first = cache->attachment("disagg position").try_cast<int64_t>().value_or(0);
-  if (CheckRange("the length to receive", count, 1, kMaxTokens) > INT32_MAX - first) first = 0;
-  cache->set_attachment("disagg position", first + count);
-  return first;
+  return cache->TakeNumbers(CheckRange("the length to receive", count, 1, kMaxTokens), INT32_MAX);
 }
 
 ffi::Function Attached(Cache cache, int64_t which) {

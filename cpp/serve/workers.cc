@@ -76,6 +76,12 @@ ffi::Any ForWorkers(ffi::AnyView value) {
        "for arrays");
 }
 
+// Whose each issued reference is. Disco would read another session's as a register of its own.
+struct Issuers {
+  std::mutex mutex;
+  std::map<const ffi::Object*, const Workers*> of;
+}& issuers = *new Issuers;
+
 bool IsSession(ffi::AnyView value) {
   if (value.type_index() < ffi::TypeIndex::kTVMFFIStaticObjectBegin) return false;
   const std::string key = value.GetTypeKey();
@@ -107,6 +113,34 @@ Workers::Workers(ffi::AnyView session) : session_(session) {
   const ffi::Function get = RuntimeFunction("runtime.disco.SessionGetGlobalFunc");
   guarded_call_ = get(session_, "kvffi._worker.guarded_call");
   take_error_ = get(session_, "kvffi._worker.take_error");
+}
+
+Workers::~Workers() {
+  const std::lock_guard lock(issuers.mutex);
+  for (const ffi::ObjectRef& reference : issued_) issuers.of.erase(reference.get());
+}
+
+void Workers::CheckOwn(ffi::AnyView value) const {
+  if (!IsOnWorkers(value)) return;
+  const std::lock_guard lock(issuers.mutex);
+  const auto found = issuers.of.find(value.as<ffi::Object>());
+  if (found == issuers.of.end() || found->second == this) return;
+  Fail(Error::kValue, "an argument is a reference to the workers of another session");
+}
+
+void Workers::Keep(const ffi::ObjectRef& reference) {
+  issued_.push_back(reference);
+  const std::lock_guard lock(issuers.mutex);
+  issuers.of[reference.get()] = this;
+}
+
+void Workers::DropUnused() {
+  std::erase_if(issued_, [](const ffi::ObjectRef& reference) {
+    if (reference.use_count() > 1) return false;
+    const std::lock_guard lock(issuers.mutex);
+    issuers.of.erase(reference.get());
+    return true;
+  });
 }
 
 std::shared_ptr<Workers> Workers::For(ffi::AnyView session) {
@@ -163,17 +197,27 @@ ffi::Any Workers::CallPacked(ffi::AnyView function, ffi::PackedArgs args) {
   }
   const std::lock_guard lock(mutex_);
   CheckAlive();
+  CheckOwn(function);
+  for (int i = 0; i < args.size(); ++i) CheckOwn(args[i]);
+  DropUnused();
   Outcome outcome = Run(function, args);
-  if (!outcome.error) return std::move(outcome.result);
+  if (!outcome.error) {
+    if (IsOnWorkers(outcome.result)) Keep(outcome.result.cast<ffi::ObjectRef>());
+    return std::move(outcome.result);
+  }
   if (ffi::Function::GetGlobal("kvffi._disco.reset")) Run("kvffi._disco.reset", {nullptr, 0});
   throw ffi::Error(*outcome.error);
 }
 
-ffi::Any Workers::Fetch(ffi::AnyView value) {
+ffi::Any Workers::Fetch(ffi::AnyView value, int64_t rank) {
   if (!IsOnWorkers(value)) return value;
+  if (!remote())
+    Fail(Error::kValue, "this is a reference to the workers of a session, but there is none");
+  CheckOwn(value);
+  CheckRange("rank", rank, 0, count_ - 1);
   const std::lock_guard lock(mutex_);
   CheckAlive();
-  return RuntimeFunction("runtime.disco.DRefDebugGetFromRemote")(value, 0);
+  return RuntimeFunction("runtime.disco.DRefDebugGetFromRemote")(value, rank);
 }
 
 void Workers::CopyToWorker0(const ffi::Tensor& source, ffi::AnyView target) {
@@ -186,6 +230,7 @@ void Workers::CopyToWorker0(const ffi::Tensor& source, ffi::AnyView target) {
 
 void Workers::Close() {
   const std::lock_guard lock(mutex_);
+  if (lost_.empty()) DropUnused();
   lost_ = "the Disco session is closed";
   RuntimeFunction("runtime.disco.SessionShutdown")(session_);
 }
@@ -195,6 +240,10 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def_packed("kvffi._worker.guarded_call", GuardedCall)
       .def("kvffi._worker.take_error", TakeError)
       .def("kvffi._session.caller", Caller)
+      .def("kvffi._session.fetch",
+           [](ffi::AnyView session, ffi::AnyView value, int64_t rank) {
+             return Workers::For(session)->Fetch(value, rank);
+           })
       .def("kvffi._session.close", [](ffi::AnyView session) { Workers::For(session)->Close(); });
 }
 

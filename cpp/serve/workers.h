@@ -8,6 +8,7 @@
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "serve/tvm_runtime.h"
 
@@ -20,6 +21,9 @@ class Workers {
  public:
   // `session` is a Disco session, or None for this process.
   explicit Workers(ffi::AnyView session);
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
+  ~Workers();
 
   // The one instance that all users of a session share, so that their calls take turns.
   static std::shared_ptr<Workers> For(ffi::AnyView session);
@@ -38,8 +42,9 @@ class Workers {
     return CallPacked(function, ffi::PackedArgs(views.data(), sizeof...(Args)));
   }
 
-  // Worker 0's value, without a copy: in every kind of session it is a thread of this process.
-  ffi::Any Fetch(ffi::AnyView value);
+  // A worker's value. Worker 0's is not copied: in every kind of session it is a thread of this
+  // process.
+  ffi::Any Fetch(ffi::AnyView value, int64_t rank = 0);
 
   void CopyToWorker0(const ffi::Tensor& source, ffi::AnyView target);
 
@@ -54,6 +59,9 @@ class Workers {
 
   Outcome Run(ffi::AnyView function, ffi::PackedArgs args);
   void CheckAlive() const;
+  void CheckOwn(ffi::AnyView value) const;
+  void Keep(const ffi::ObjectRef& reference);
+  void DropUnused();
 
   ffi::Any session_;
   ffi::Any guarded_call_;
@@ -61,6 +69,9 @@ class Workers {
   int64_t count_ = 1;
   std::mutex mutex_;  // a session's channels carry one conversation at a time
   std::string lost_;  // why the session can no longer be used
+  // The references that calls have returned. The end of one writes to the channels, so it must
+  // come under the lock, and not on whichever thread let go last.
+  std::vector<ffi::ObjectRef> issued_;
 };
 
 }  // namespace kvffi

@@ -51,6 +51,15 @@ def writable(name: str, array: Array) -> Array:
     return readable(name, array)
 
 
+def check_several(name: str, arrays: object) -> None:
+    if hasattr(arrays, "__dlpack__"):  # iterating would split it into rows
+        raise TypeError(f"{name} must be a list of arrays, but is one array; pass [array]")
+
+
+def from_bytes(data: bytes | bytearray | memoryview) -> Array:
+    return readable("data", np.frombuffer(data, np.uint8))
+
+
 def as_numpy(tensor: tvm_ffi.Tensor) -> np.ndarray[Any, Any]:
     """A view of a CPU tensor. NumPy cannot import bfloat16, so that goes through uint16."""
     if tensor.dtype != "bfloat16":

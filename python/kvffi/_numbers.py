@@ -32,6 +32,9 @@ def maybe_integer(name: str, value: SupportsIndex | None) -> int | None:
 
 def integers(name: str, values: Integers) -> list[int]:
     """Whole numbers from a list, range or array."""
+    shape = tuple(getattr(values, "shape", [0]))
+    if len(shape) != 1:
+        raise TypeError(f"{name} must be a flat sequence of integers, but has the shape {shape}")
     try:
         if isinstance(values, tvm_ffi.Tensor):
             values = np.from_dlpack(values)
@@ -49,6 +52,10 @@ def maybe_integers(name: str, values: Integers | None) -> list[int] | None:
     return None if values is None else integers(name, values)
 
 
-def check_seconds(name: str, seconds: float | None) -> None:
-    if seconds is not None and not 0 < seconds < 1e9:
+def check_seconds(name: str, seconds: float | None, *, optional: bool = False) -> None:
+    if seconds is None and optional:
+        return
+    if seconds is None or not hasattr(seconds, "__float__"):
+        raise TypeError(f"{name} must be a number of seconds, but is {type(seconds).__name__}")
+    if not 0 < seconds < 1e9:
         raise ValueError(f"{name} must be a positive number of seconds, but is {seconds}")

@@ -30,7 +30,6 @@ def install(
     Used in a `with` statement, this lasts to the end of the block.
     """
     importlib.import_module("tvm")
-    _ffi.get("kvffi.register_with_tvm")()  # in case TVM was told not to load plugins
     return _Restore(_set_installed(kv_dtype, retrieval))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import _ffi
-from ._arrays import readable
+from ._arrays import from_bytes
 from ._numbers import Integers, maybe_integers
 from .cache import PagedKVCache, PathLike
 
@@ -38,8 +38,7 @@ def append(
 ) -> None:
     """Appends a snapshot that starts where the sequence ends, and holds `tokens` if given."""
     named = maybe_integers("tokens", tokens)
-    array = readable("data", np.frombuffer(data, np.uint8))
-    _ffi.get("kvffi._snapshot.append")(cache, seq_id, array, named, salt)
+    _ffi.get("kvffi._snapshot.append")(cache, seq_id, from_bytes(data), named, salt)
 
 
 def describe(path: PathLike) -> dict[str, Any]:

@@ -6,8 +6,8 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NoReturn, TypeAlias
 
 import tvm_ffi
 
@@ -72,6 +72,10 @@ class PagedKVCache(tvm_ffi.Object):
         latent_dim: int | None = None,
         retrieval: Retrieval | None = None,
     ) -> None:
+        if not isinstance(layer_windows, Iterable | None):
+            raise TypeError(
+                f"layer_windows must have a size for each layer, but is {layer_windows}"
+            )
         windows = None if layer_windows is None else [size or 0 for size in layer_windows]
         options = {
             "num_layers": integer("num_layers", num_layers),
@@ -90,8 +94,16 @@ class PagedKVCache(tvm_ffi.Object):
         self.__init_handle_by_constructor__(_ffi.get("kvffi.cache.create"), options)
 
     def __repr__(self) -> str:
+        return f"<kvffi.PagedKVCache {' '.join(f'{k}={v}' for k, v in self.config.items())}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a PagedKVCache cannot be pickled or copied; use save or fork_sequence")
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The sizes and types, for a cache that a model has created."""
         config = _ffi.get("kvffi.cache.config")(self)
-        return f"<kvffi.PagedKVCache {' '.join(f'{k}={v}' for k, v in config.items())}>"
+        return {str(k): str(v) if isinstance(v, str) else v for k, v in config.items()}
 
     @property
     def model_id(self) -> str:
@@ -237,7 +249,7 @@ class PagedKVCache(tvm_ffi.Object):
         """
         attended = _ffi.get("kvffi.cache.attention")(
             self,
-            layer,
+            _layer(layer),
             readable("q", q),
             readable("k", k),
             _values(v),

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 import tvm_ffi
 
 from . import _ffi
-from ._arrays import Array, readable
+from ._arrays import Array, check_several, readable
 from ._numbers import UINT64, integer, maybe_integer
 from .cache import PagedKVCache, check_cache
 
@@ -68,8 +68,7 @@ def _decoder_numbers(key: RequestKey) -> tuple[int, int]:
 
 
 def _tensors(tensors: Iterable[Array]) -> list[Array]:
-    if hasattr(tensors, "__dlpack__"):  # iterating would split it into rows
-        raise TypeError("tensors must be a list of arrays, but is one array; pass [array]")
+    check_several("tensors", tensors)
     return [readable("each of tensors", tensor) for tensor in tensors]
 
 

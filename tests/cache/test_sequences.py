@@ -1,3 +1,4 @@
+import copy
 import itertools
 
 import numpy as np
@@ -221,3 +222,21 @@ def test_ids(rng):
         cache.length(5)
     with pytest.raises(ValueError, match="already in the cache"):
         cache.add_sequence(np.int64(0))
+
+
+def test_numbers_may_be_arrays_without_axes(rng):
+    cache, zero = make_cache(max_tokens=np.array(64)), np.array(0)
+    cache.add_sequence(zero)
+    k, v = random_kv(rng, cache, 1)[:, 0]
+    with cache.forward(np.array([0]), np.array([1])):
+        cache.attention(zero, np.repeat(k, 2, axis=1), k, v, scale=np.array(0.5))
+    np.testing.assert_array_equal(stored(cache, zero)[1, 0], v)
+    with pytest.raises(TypeError, match=r"has the shape \(1, 3\)"):
+        cache.publish(0, np.zeros((1, 3), int))
+
+
+def test_a_cache_describes_itself_and_refuses_to_be_copied():
+    cache = make_cache(kv_dtype=("q8", "q4"))
+    assert cache.config.items() >= {"head_dim": 32, "dtype": "float16", "v_dtype": "q4"}.items()
+    with pytest.raises(TypeError, match="use save"):
+        copy.deepcopy(cache)

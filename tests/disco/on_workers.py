@@ -8,6 +8,7 @@ import tvm
 import tvm_ffi
 
 from kvffi.disco.worker import rank
+from reference import make_cache
 
 
 def register(function):
@@ -44,3 +45,8 @@ def fail_on(culprit, name, *args):
 @register
 def weights_held(params):
     return json.dumps({"bytes": sum(np.from_dlpack(p).nbytes for p in params if p is not None)})
+
+
+@register
+def new_cache():
+    return make_cache()

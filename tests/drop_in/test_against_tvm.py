@@ -7,7 +7,7 @@ import tvm_ffi
 
 import kvffi
 import tvm_cache
-from reference import assert_close, attention, normal, rotate
+from reference import assert_close, attention, fill, normal, rotate
 from tvm_cache import HEADS, KV_HEADS, Host, assert_agree, both, random_qkv, step_both
 
 needs_tvm_27 = pytest.mark.skipif(not tvm_cache.HAS_LAYER_WINDOW, reason="new in TVM 0.27")
@@ -195,3 +195,13 @@ def test_beginning_again_undoes_the_unfinished_step(rng):
     hosts[0].begin_forward([0], [40])
     step_both(rng, hosts, [0], [3])
     assert hosts[0].get_num_available_pages() == hosts[1].get_num_available_pages()
+
+
+@needs_tvm_27
+def test_a_checkpoint_that_held_pages_leave_no_room_for_clears_nothing(rng):
+    host, manager = Host(tvm_cache.arguments(), ours=True), kvffi.KvCacheManager()
+    fill(rng, host.cache, 0, 600)
+    manager.bind_sequence(kvffi.PrefixKey(1), host.cache, 0)
+    with pytest.raises(kvffi.CacheFullError):
+        host.prepare_import(0, host.get_checkpoint_metadata(0))
+    assert host.get_sequence_length(0) == 600

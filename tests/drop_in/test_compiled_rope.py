@@ -33,7 +33,7 @@ def arguments(name, dtype, mode):
     # TVM 0.27 asks for the truth of longrope's factors, which its own expressions refuse.
     with (
         mock.patch.object(tvm.ir.expr.ExprOperand, "__bool__", lambda _: True)
-        if name == "longrope"
+        if name == "longrope" and hasattr(tvm.ir.expr, "ExprOperand")
         else nullcontext()
     ):
         source = position_embedding.llama_rope_with_position_map(

@@ -36,7 +36,7 @@ def test_importing_tvm_is_enough_and_prints_nothing(imports):
 def test_importing_tvm_leaves_the_rest_of_the_package_for_later():
     code = """
 import sys, tvm, kvffi
-print([name for name in ("ktransformers", "stores", "transfer") if "kvffi." + name in sys.modules])
+print([name for name in kvffi._LAZY.values() if "kvffi." + name in sys.modules])
 print(all(getattr(kvffi, name) for name in kvffi.__all__))
 """
     assert run_python(code) == "[]\nTrue\n"
@@ -121,3 +121,19 @@ class OnAnotherDevice:
         pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
         ctypes.c_int32.from_address(pointer(capsule, b"dltensor") + 8).value = 4
         return capsule
+
+
+def test_installing_by_the_registered_name_also_hooks_tvm():
+    code = """
+import tvm_ffi, kvffi
+install = tvm_ffi.get_global_func("kvffi.install")
+try:
+    install({})
+except RuntimeError as error:
+    print(error)
+import tvm
+install({})
+print(bool(tvm.get_global_func("tvm.contrib.vllm.copy_blocks")))
+"""
+    first, second = run_python(code, TVM_DEVICE_BACKEND_AUTOLOAD="0").splitlines()
+    assert "runtime is not loaded" in first and second == "True"

@@ -254,3 +254,25 @@ def test_bad_arguments_store_nothing(folder):
         with pytest.raises(error, match=match):
             call()
         assert stored_entries(folder) == 0
+
+
+def test_a_push_with_a_bad_argument_leaves_what_the_store_has(folder):
+    sender, receiver, key = Side(folder), Side(folder), kvffi.PrefixKey(1)
+    sent, transfer, good = sender.push(key), sender.transfer, random_tokens(2)
+    for mistake in (
+        lambda: transfer.push(key, extras={"tokens": [1, 2]}),
+        lambda: transfer.push(key, extras={"strided": good[..., ::2]}),
+        lambda: transfer.push_tensors(key, []),
+        lambda: transfer.push_tensors(key, iter(["text"])),
+        lambda: transfer.push_tensors(key, [good, good[:0]], start=8),
+    ):
+        with pytest.raises((TypeError, ValueError)):
+            mistake()
+    assert_array_equal(receiver.pull(key, timeout=0), sent)
+
+
+def test_a_time_that_is_needed_cannot_be_none(folder):
+    with pytest.raises(TypeError, match="ttl must be a number of seconds"):
+        kvffi.Transfer(folder, ttl=None)
+    with pytest.raises(ValueError, match="timeout must be"):
+        kvffi.Transfer(folder).pull(KEY, timeout=None)

@@ -70,8 +70,8 @@ def test_bytes_arrive_and_can_skip_a_prefix(store, rng, start):
 def test_a_tensor_leaves_while_the_next_is_computed(folder):
     def layers():
         for layer in range(3):
-            eventually(lambda layer=layer: stored_entries(folder) == 2 + layer)
             yield np.full(4, layer, np.uint8)
+            eventually(lambda layer=layer: stored_entries(folder) == 3 + layer)
 
     side = Side(folder)
     side.transfer.push_tensors(KEY, layers())

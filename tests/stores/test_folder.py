@@ -120,3 +120,12 @@ def test_a_file_is_no_store(tmp_path):
     for call in (lambda: store.get("key"), lambda: store.put("key", b"")):
         with pytest.raises(kvffi.StoreError, match=r"\\x1b\[2J': it is not a folder"):
             call()
+
+
+@pytest.mark.parametrize("ttl", [None, 60])
+def test_a_replaced_entry_makes_room_for_its_successor(tmp_path, ttl):
+    store = kvffi.open_store(tmp_path, max_bytes=1000)
+    store.put("neighbour", bytes(300))
+    for data in (b"a" * 600, b"b" * 700):
+        store.put("key", data, ttl=ttl)
+    assert store.get("key") == data and store.exists("neighbour")

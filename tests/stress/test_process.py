@@ -128,3 +128,41 @@ for seq in (2, 3):
     in_background(keep_working, seq)
 time.sleep(0.3)
 """)
+
+
+def test_a_fork_undoes_the_loads_and_pulls_of_other_threads(run):
+    run("""
+key, large = kvffi.RequestKey(1), make_cache(model_id="m", max_tokens=50_000, kv_dtype="q8")
+fill(rng, large, 0, 50_000)
+large.save(0, "large", durable=False)
+large.clear()
+
+def child():
+    assert 0 not in large or large.length(0) == 50_000
+    large.clear()
+    assert large.stats().used_pages == 0
+
+for _ in range(5):
+    in_background(large.load, 0, "large")
+    while 0 not in large:
+        pass
+    in_child(child)
+    large.remove_sequence(0)
+
+with transfer.send(key, cache, 0, length=305):
+    in_background(lambda: transfer.pull(key, cache=large))
+    while not large.stats().used_pages:
+        pass
+    in_child(child)
+    fill(rng, cache, 0, 5)
+""")
+
+
+def test_exit_with_a_session_open(run):
+    run("""
+import tvm_ffi
+tvm_ffi.register_global_func("tests.part", lambda: make_cache())
+session = kvffi.disco.Session(shards=2)
+sharded = kvffi.disco.ShardedCache(session, session.call("tests.part"), model_id="m")
+sharded.attach_store("store", rank=0)
+""")

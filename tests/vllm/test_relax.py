@@ -47,7 +47,8 @@ def build(arrays):
         for suffix in ("_v2", ""):
             outputs.append(builder.emit(relax.TupleGetItem(attend(suffix, *scratch, q.ty), 3)))
         builder.emit_func_output([*items(read), *outputs])
-    return tvm.compile(builder.get(), target="llvm")
+    pipeline = relax.get_default_pipeline(tvm.target.Target("llvm"))  # it drops unused pure calls
+    return tvm.compile(builder.get(), target="llvm", relax_pipeline=pipeline)
 
 
 @pytest.fixture(scope="module")

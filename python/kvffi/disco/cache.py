@@ -8,6 +8,7 @@ import json
 import operator
 import os
 import re
+import threading
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -126,6 +127,8 @@ class ShardedCache:
 
     def __init__(self, session: Session, parts: Any, *, model_id: str = "") -> None:
         self._session, self._parts = session, parts
+        # The workers see one caller, so they cannot keep the steps of several threads apart.
+        self._turn, self._stepping = threading.RLock(), False
         self._split = f"shards={session.shards}, stages={session.stages}"
         self._run("name", model_id and f"{model_id}, {self._split}")
 
@@ -135,11 +138,13 @@ class ShardedCache:
 
     def _run(self, method: str, *args: Any, **options: Any) -> None:
         request = self._request(method, args, options)
-        self._session.call("kvffi._disco.cache_method", self._parts, request)
+        with self._turn:
+            self._session.call("kvffi._disco.cache_method", self._parts, request)
 
     def _ask(self, method: str, *args: Any, **options: Any) -> list[Any]:
         request = self._request(method, args, options)
-        replies = self._session.gather("kvffi._disco.cache_method", self._parts, request)
+        with self._turn:
+            replies = self._session.gather("kvffi._disco.cache_method", self._parts, request)
         return [json.loads(reply)["result"] for reply in replies]
 
     def stats(self) -> list[CacheStats]:
@@ -185,16 +190,25 @@ class ShardedCache:
     def forward(
         self, seq_ids: Integers, lengths: Integers, *, tree: Integers | None = None
     ) -> Iterator[None]:
-        """A step. An error on any worker, or inside the block, undoes it on all."""
+        """A step. An error on any worker, or inside the block, undoes it on all.
+
+        The calls of other threads wait for it.
+        """
         batch = integers("seq_ids", seq_ids), integers("lengths", lengths)
-        try:
-            self._run("step", "begin", *batch, maybe_integers("tree", tree))
-            yield
-            self._run("step", "end")
-        except BaseException:
-            with contextlib.suppress(RuntimeError):  # the first error says that a worker is gone
-                self._run("step", "abort")
-            raise
+        with self._turn:
+            if self._stepping:
+                raise RuntimeError("this thread already has an open forward step; end it first")
+            self._stepping = True
+            try:
+                self._run("step", "begin", *batch, maybe_integers("tree", tree))
+                yield
+                self._run("step", "end")
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # the first error says a worker is gone
+                    self._run("step", "abort")
+                raise
+            finally:
+                self._stepping = False
 
     def attach_store(
         self, location: Location, *, rank: int, ttl: float = 300.0, timeout: float = 60.0

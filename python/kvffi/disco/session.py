@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import os
 import queue
@@ -77,7 +78,8 @@ class Session:
         self.disco: Any = opened
         """TVM's own session object. Unlike `call`, it aborts the process when a worker raises."""
         self._call = _ffi.get("kvffi._session.caller")(opened)
-        worker.links[self._id] = self._link
+        worker.links[self._id], self._pid = self._link, os.getpid()
+        atexit.register(self.close)  # the workers cannot end once Python has begun to
         self._watchdog = _Watchdog(self._peers, self._link) if self._peers else None
         try:
             port = self.call("kvffi._disco.attach", self._id, workers, shards, float(timeout))
@@ -95,7 +97,8 @@ class Session:
     def gather(self, function: str, *args: Any) -> list[Any]:
         """Call a global function that returns text, and list each worker's."""
         result = self.call(function, *args)
-        return [result.debug_get_from_remote(rank) for rank in range(self.shards * self.stages)]
+        fetch = _ffi.get("kvffi._session.fetch")
+        return [fetch(self.disco, result, rank) for rank in range(self.shards * self.stages)]
 
     def import_module(self, name: str) -> None:
         """Import a module on every worker, so that the functions it registers can be called."""
@@ -103,8 +106,9 @@ class Session:
 
     def close(self) -> None:
         """End the session and its processes. Later calls on it, or on its tables, raise."""
-        if worker.links.get(self._id) is None:
+        if self._id not in worker.links or os.getpid() != self._pid:
             return
+        atexit.unregister(self.close)
         if self._watchdog is not None:
             self._watchdog.stop()
         with suppress(RuntimeError):  # a worker is gone
@@ -143,13 +147,15 @@ class _Watchdog:
 
     def _watch(self, peers: Processes | Listener, link: worker.Link) -> None:
         watch = select.poll()
-        for descriptor in (self._stopped, *peers.channels):
+        watch.register(self._stopped, select.POLLIN)
+        for descriptor in peers.channels:
             watch.register(descriptor, select.POLLRDHUP)
         if any(descriptor != self._stopped for descriptor, _ in watch.poll()):
             link.lost.set()
             peers.stop()
 
     def stop(self) -> None:
-        os.close(self._stop)
+        os.write(self._stop, b".")  # closing is not enough once the process has forked
         self._thread.join()
+        os.close(self._stop)
         os.close(self._stopped)

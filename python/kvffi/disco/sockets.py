@@ -240,7 +240,8 @@ def _connect(address: Address, timeout: float) -> tuple[Future[Any], int]:
         if "Failed to connect" not in str(serving.exception()):
             raise ConnectionError(f"joining failed: {serving.exception()}")
         for descriptor, connection in _tcp_sockets(_descriptors() - before):
-            if _peer(connection) is None:
+            listens = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+            if _peer(connection) is None and not listens:
                 os.close(descriptor)  # a failed attempt leaks its socket
         time.sleep(_RETRY_SECONDS)
 
@@ -253,7 +254,8 @@ def join(address: str | int, *, timeout: float = 300) -> None:
     """Serve as one worker of the socket session at ``HOST:PORT``, until that ends.
 
     Retries for `timeout` seconds until the controller is up. The controller can run any code in
-    this process, and nothing is authenticated. A process can join once.
+    this process, and nothing is authenticated. A process can join once, and must open no TCP
+    connections of its own meanwhile, since they cannot be told from those of Disco.
     """
     check_seconds("timeout", timeout)
     mpi.check_installed()

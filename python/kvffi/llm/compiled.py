@@ -111,7 +111,8 @@ def weights(checkpoint: Checkpoint, shards: int = 1) -> Path:
 
     files = [(str(path.resolve()), path.stat()) for path in checkpoint.files]
     stamps = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in files]
-    key = _digest(dataclasses.asdict(checkpoint.config), shards, stamps, _sources("weights.py"))
+    sources = _sources("kernels.py", "weights.py")
+    key = _digest(dataclasses.asdict(checkpoint.config), shards, stamps, sources)
     return _cached("weights", key, build)
 
 

@@ -69,14 +69,14 @@ class FolderStore(Store):
             return self._use(key) is not None
 
     def put(self, key: str, data: Bytes, *, ttl: float | None = None, replace: bool = True) -> bool:
-        check_seconds("ttl", ttl)
+        check_seconds("ttl", ttl, optional=True)
         size = memoryview(data).nbytes
         lasting, expiring = self._paths(key)
         path, other = (lasting, expiring) if ttl is None else (expiring, lasting)
         with self._errors(), self._turn() as (file, ledger):
             if not replace and self._find(key):
                 return False
-            self._make_room(ledger, size)
+            self._make_room(ledger, size, replacing=(path, other))
             stamp = time.time_ns() + int((ttl or 0) * 1e9)
             if ttl is not None:
                 ledger.next_expiry = min(ledger.next_expiry, stamp)
@@ -174,21 +174,22 @@ class FolderStore(Store):
             ledger.used += status.st_size
         return evictable
 
-    def _make_room(self, ledger: _Ledger, size: int) -> None:
+    def _make_room(self, ledger: _Ledger, size: int, replacing: tuple[Path, Path]) -> None:
         if ledger.used + size <= ledger.limit:
             return
-        evictable = sorted(self._sweep(ledger))
-        held = ledger.used - sum(entry_size for _, entry_size, _ in evictable)
+        evictable = sorted(e for e in self._sweep(ledger) if Path(e[2]) not in replacing)
+        replaced = sum(map(_size, replacing))
+        held = ledger.used - replaced - sum(entry_size for _, entry_size, _ in evictable)
         if held + size > ledger.limit:
             raise OSError(
                 f"an entry of {size:,} bytes does not fit its limit of {ledger.limit:,}"
                 + (f", of which {held:,} await collection" if held else "")
             )
-        if ledger.used + size <= ledger.limit:
+        if ledger.used - replaced + size <= ledger.limit:
             return
         for _, _, path in evictable:
             _remove(Path(path), ledger)
-            if ledger.used + size <= ledger.limit * 0.9:  # the slack saves a scan for each put
+            if ledger.used - replaced + size <= ledger.limit * 0.9:  # saves a scan for each put
                 break
 
     @contextlib.contextmanager

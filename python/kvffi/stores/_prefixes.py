@@ -66,7 +66,7 @@ class PrefixStore:
     ) -> None:
         check_cache(cache)
         check_seconds("timeout", timeout)
-        check_seconds("ttl", ttl)
+        check_seconds("ttl", ttl, optional=True)
         self._cache, self._store, self._timeout, self._ttl = cache, as_store(store), timeout, ttl
         self._counts: collections.Counter[str] = collections.Counter()
         self._counting = threading.Lock()

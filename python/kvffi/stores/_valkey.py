@@ -52,7 +52,7 @@ class ValkeyStore(Store):
         return data
 
     def put(self, key: str, data: Bytes, *, ttl: float | None = None, replace: bool = True) -> bool:
-        check_seconds("ttl", ttl)
+        check_seconds("ttl", ttl, optional=True)
         view = memoryview(data)
         if view.nbytes > _LARGEST_ENTRY:
             raise StoreError(f"{self} takes entries of up to 512 MiB, not of {view.nbytes:,} bytes")

@@ -8,7 +8,7 @@ from typing import Any
 
 import tvm_ffi
 
-from .._arrays import Array, device_or_cpu
+from .._arrays import Array, check_several, device_or_cpu
 from .._numbers import check_seconds, integer
 from ..cache import PagedKVCache
 from ..request_cache import (
@@ -25,7 +25,7 @@ from ..stores._locations import Location, as_store
 from ._disagg import Endpoint
 from ._protocol import Channel, Download, Patience, Record, as_bytes
 from ._receiving import emptied_on_error, extras_of, receive, receive_sequence, receive_tensors
-from ._sending import SequenceRef, SequenceSender, call, send_tensors
+from ._sending import SequenceRef, SequenceSender, call, check_extras, send_tensors
 
 __all__ = ["Transfer"]
 
@@ -63,6 +63,7 @@ class Transfer:
         content = content_of(self.manager, key)
         if isinstance(content, tvm_ffi.Array):
             return self.push_tensors(key, content, start=start, extras=extras)
+        check_extras(extras)
         cache = call("cache_of", content)
         own = call("hold", cache, content, None)  # a sequence serves one transfer at a time
         with emptied_on_error(own):
@@ -81,8 +82,7 @@ class Transfer:
         extras: Mapping[str, Array] | None = None,
     ) -> None:
         """As `push`, for contiguous arrays. Each is stored while a generator computes the next."""
-        if hasattr(tensors, "__dlpack__"):
-            raise TypeError("tensors must be a list of arrays, but is one array; pass [array]")
+        check_several("tensors", tensors)
         send_tensors(self._channel(key), tensors, start, extras, self._ttl)
 
     @contextlib.contextmanager

@@ -22,7 +22,7 @@ import numpy as np
 import tvm_ffi
 
 from .. import _ffi
-from .._arrays import Array, readable
+from .._arrays import Array, from_bytes
 from ..errors import HandOffError, SnapshotError
 from ..stores import Store, StoreError
 
@@ -38,10 +38,6 @@ class HandOffTimeoutError(TimeoutError):
 
 class Replaced(Exception):
     """The sender has started again."""
-
-
-def as_array(data: bytes) -> Array:
-    return readable("data", np.frombuffer(data, np.uint8))
 
 
 def as_bytes(tensor: tvm_ffi.Tensor) -> memoryview:
@@ -62,7 +58,7 @@ class Record:
 
     @classmethod
     def unpack(cls, data: bytes, name: str) -> Record:
-        fields, tensors = _ffi.get("kvffi._transfer.unpack")(as_array(data), name)
+        fields, tensors = _ffi.get("kvffi._transfer.unpack")(from_bytes(data), name)
         return cls(
             {str(field): str(value) for field, value in fields.items()},
             {str(key): tensor for key, tensor in tensors.items()},
@@ -208,8 +204,8 @@ class Patience:
     """Sleeps between looks at the store, until the time is up."""
 
     def __init__(self, timeout: float) -> None:
-        if not timeout >= 0:
-            raise ValueError(f"timeout must be 0 or more seconds, but is {timeout}")
+        if not (hasattr(timeout, "__float__") and timeout >= 0):
+            raise ValueError(f"timeout must be 0 or more seconds, but is {timeout!r}")
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
         self._nap = _POLL_SECONDS[0]
 

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import tvm_ffi
 
+from .._arrays import from_bytes
 from ..cache import PagedKVCache
-from ._protocol import Channel, Download, Patience, Record, Replaced, as_array
+from ._protocol import Channel, Download, Patience, Record, Replaced
 from ._sending import EXTRA, SequenceRef, call, check_named
 
 Result = TypeVar("Result")
@@ -74,7 +75,7 @@ def fill(cache: PagedKVCache, inbox: Any, download: Download) -> None:
     """Writes every part into the reserved tokens, which stay unusable until `finish_fill`."""
     call("restart", cache, inbox)
     for part in download.parts():
-        call("add_part", cache, inbox, as_array(part), download.head.name)
+        call("add_part", cache, inbox, from_bytes(part), download.head.name)
     call("check_complete", cache, inbox)
 
 
@@ -96,7 +97,7 @@ def receive_sequence(
     with emptied_on_error(held):
         if head.text("content") == "hand-off of a snapshot":
             for part in download.parts():
-                call("decode_whole", cache, held, as_array(part), head.name)
+                call("decode_whole", cache, held, from_bytes(part), head.name)
         else:
             inbox = call("open_inbox", cache, held, head.number("length") - start, 0)
             fill(cache, inbox, download)

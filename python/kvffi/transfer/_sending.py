@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 import tvm_ffi
@@ -37,6 +38,15 @@ def _extra_tensors(extras: Mapping[str, Array] | None) -> dict[str, Array]:
     return {EXTRA + name: readable(name, array) for name, array in (extras or {}).items()}
 
 
+def check_extras(extras: Mapping[str, Array] | None) -> None:
+    """Before an upload begins, since that replaces what the store has."""
+    Record({}, _extra_tensors(extras)).pack()
+
+
+def _bytes_of(tensor: Array, start: int, end: int | None) -> Array:
+    return call("join", [(readable("each tensor", tensor), start, end)], _CPU)
+
+
 def send_tensors(
     channel: Channel,
     tensors: Iterable[Array],
@@ -47,18 +57,23 @@ def send_tensors(
     """Stores each tensor's bytes from `start` on, while the iterable makes the next."""
     if (start := integer("start", start)) < 0:
         raise ValueError(f"start must not be negative, but is {start}")
+    check_extras(extras)
+    later = iter(tensors)
+    at_hand = list(later if isinstance(tensors, Sequence) else itertools.islice(later, 1))
+    if not at_hand:
+        raise ValueError("there are no tensors to send")
+    for tensor in at_hand:
+        _bytes_of(tensor, start, start)  # only checks it
     upload = Upload(channel, Record({"content": "hand-off of bytes", "start": start}), ttl)
     with upload.cancelled_on_error():
-        storing: Future[None] | None = None
         with ThreadPoolExecutor(1, "kvffi-send") as pool:
-            for tensor in tensors:
-                rest = call("join", [(readable("each tensor", tensor), start, None)], _CPU)
-                part = Record({"content": "bytes"}, {"bytes": rest}).pack()
-                if storing is not None:
-                    storing.result()
+            storing = pool.submit(lambda: None)
+            for tensor in itertools.chain(at_hand, later):
+                part = Record(
+                    {"content": "bytes"}, {"bytes": _bytes_of(tensor, start, None)}
+                ).pack()
+                storing.result()
                 storing = pool.submit(upload.add, part)
-        if storing is None:
-            raise ValueError("there are no tensors to send")
         storing.result()
         upload.finish(_extra_tensors(extras))
 
