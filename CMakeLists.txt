@@ -27,10 +27,11 @@ add_library(kvffi_options INTERFACE)
 target_include_directories(kvffi_options INTERFACE cpp)
 target_compile_options(kvffi_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;$<$<BOOL:${KVFFI_WERROR}>:-Werror>>")
+set(kernel_optimization -O3)
 if(KVFFI_SANITIZE)
-  # These follow a target's own options, so -O1 wins.
+  set(kernel_optimization -O1)
   target_compile_options(kvffi_options INTERFACE
-    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${KVFFI_SANITIZE};-fno-sanitize-recover=all;-g1;-O1>")
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${KVFFI_SANITIZE};-fno-sanitize-recover=all;-g1>")
   target_link_options(kvffi_options INTERFACE "-fsanitize=${KVFFI_SANITIZE}")
 endif()
 
@@ -44,6 +45,11 @@ if(KVFFI_SANITIZE)  # halves the time of these builds; clang-tidy could not read
   set_source_files_properties(cpp/kernels/quantize.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
+# These are mostly the FFI's templates, which take twice as long to optimize for speed.
+file(GLOB glue cpp/*/functions.cc cpp/cache/snapshots.cc cpp/serve/*.cc)
+list(FILTER glue EXCLUDE REGEX "/(compiled_rope|draft_functions|tvm_checkpoint|weights)\\.cc$")
+set_source_files_properties(${glue} PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-Os>")
+
 # Quantized bytes must not depend on whether the processor fuses multiplies and adds.
 set_source_files_properties(cpp/kernels/quantize.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
@@ -53,7 +59,7 @@ function(kvffi_add_kernels isa)
   add_library(kvffi_${isa} OBJECT cpp/kernels/isa/table.cc)
   target_link_libraries(kvffi_${isa} PRIVATE kvffi_options)
   target_compile_definitions(kvffi_${isa} PRIVATE KVFFI_ISA=${isa} KVFFI_ISA_${upper})
-  target_compile_options(kvffi_${isa} PRIVATE -O3 -ffp-contract=fast ${ARGN})
+  target_compile_options(kvffi_${isa} PRIVATE ${kernel_optimization} -ffp-contract=fast ${ARGN})
   target_link_libraries(kvffi PRIVATE kvffi_${isa})
 endfunction()
 
