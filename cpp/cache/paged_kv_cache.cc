@@ -179,8 +179,8 @@ void PagedKVCacheObj::Fork(SeqId parent, SeqId child, std::optional<int64_t> pos
   const Sequence& seq = Claim(lock, parent);
   CheckUnused(child);
   CheckCommitted(parent, seq);
-  const int64_t at = CheckRange("position", position.value_or(seq.length), 0, seq.length);
-  sequences_[child] = pages_.Fork(seq, at);
+  if (position) CheckRange("position", *position, 0, seq.length);
+  sequences_[child] = pages_.Fork(seq, position);
 }
 
 void PagedKVCacheObj::Pop(SeqId id, int64_t count) {

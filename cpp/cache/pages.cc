@@ -181,12 +181,13 @@ void Pages::Truncate(Sequence& seq, int64_t length) {
 
 void Pages::Release(Sequence& seq) { ReleaseFrom(seq, 0); }
 
-Sequence Pages::Fork(const Sequence& parent, int64_t position) {
+Sequence Pages::Fork(const Sequence& parent, std::optional<int64_t> position) {
   Sequence child;
-  child.length = child.unsettled_from = position;
-  if (position > parent.window.sinks) child.window = parent.window;
-  child.importance.assign(parent.importance.begin(),
-                          parent.importance.begin() + ImportanceUpTo(config_, parent, position));
+  child.length = child.unsettled_from = position.value_or(parent.length);
+  if (!position || *position > parent.window.sinks) child.window = parent.window;
+  child.importance.assign(
+      parent.importance.begin(),
+      parent.importance.begin() + ImportanceUpTo(config_, parent, child.length));
   child.pages.assign(parent.pages.begin(), parent.pages.begin() + PagesOf(child, 0));
   for (const PageId page : child.pages) pool_.Hold(page);
   return child;

@@ -46,7 +46,8 @@ class Pages {
 
   void Truncate(Sequence& seq, int64_t length);
   void Release(Sequence& seq);
-  Sequence Fork(const Sequence& parent, int64_t position);
+  // With no position, the child is all of the parent, and has its window however short it is.
+  Sequence Fork(const Sequence& parent, std::optional<int64_t> position);
   void Commit(Sequence& seq, int64_t leaf);
 
   // A sequence on the cached pages that `tokens` starts with, leaving at least one token over.

@@ -131,7 +131,8 @@ void RegisterState() {
   };
   alias("add_sequence", [](Cache cache, int64_t id) { cache->AddSequence(id); });
   alias("fork_sequence", [](Cache cache, int64_t parent, int64_t child, int64_t position) {
-    cache->Fork(parent, child, position == -1 ? std::nullopt : std::optional(position));
+    // Always by position: as in TVM, a child that lies within the sinks has no window.
+    cache->Fork(parent, child, position == -1 ? cache->Length(parent) : position);
   });
   alias("end_forward", [](Cache cache) { cache->EndForward(); });
   ffi::reflection::GlobalDef().def_packed("kvffi._builtin.kv_state_begin_forward", BeginForward);

@@ -139,7 +139,7 @@ class PagedKVCache(tvm_ffi.Object):
     def fork_sequence(self, parent: int, child: int, *, position: int | None = None) -> None:
         """Starts `child` with the parent's first `position` tokens (all by default), sharing pages.
 
-        The child inherits a sliding window, unless it starts within the sinks.
+        The child inherits a sliding window, unless `position` is given and within the sinks.
         """
         ids = integer("parent", parent), integer("child", child)
         _ffi.get("kvffi.cache.fork_sequence")(self, *ids, maybe_integer("position", position))

@@ -73,6 +73,41 @@ def test_windows_and_forks(rng, page_size):
     assert (cache.length(2), cache.length(3)) == (22, 8)
 
 
+@pytest.mark.parametrize(("written", "popped"), [(0, 0), (3, 0), (4, 0), (30, 4)])
+@pytest.mark.parametrize("way", ["fork", "snapshot", "key", "push", "send"])
+def test_a_whole_copy_keeps_the_window_of_a_sequence_within_its_sinks(
+    rng, tmp_path, way, written, popped
+):
+    cache, manager, key = make_cache(model_id="m"), kvffi.KvCacheManager(), kvffi.RequestKey(1)
+    transfer = kvffi.Transfer(tmp_path / "store", manager=manager)
+    cache.add_sequence(0)
+    cache.enable_window(0, 8, sinks=4)
+    fill(rng, cache, 0, written)
+    cache.pop(0, popped)
+    if way == "fork":
+        cache.fork_sequence(0, 1)
+    elif way == "snapshot":
+        cache.save(0, tmp_path / "file")
+        cache.load(1, tmp_path / "file")
+    else:
+        if way == "send":
+            with transfer.send(key, cache, 0, length=written - popped):
+                pass
+        else:
+            manager.bind_sequence(key, cache, 0)
+        if way == "push":
+            transfer.push(key)
+            manager.release(key)
+        if way != "key":
+            transfer.pull(key, cache=cache, timeout=0)
+        manager.fork_sequence(key, 1)
+    more = random_kv(rng, cache, 20)
+    for seq in (0, 1):
+        cache.write(seq, *more)
+    assert cache.length(1) == 8
+    np.testing.assert_array_equal(stored(cache, 1), stored(cache, 0))
+
+
 @pytest.mark.parametrize("inline", [False, True])
 def test_positions_under_a_window(rng, inline):
     cache = make_cache(num_layers=1, dtype="float32", rope=kvffi.Rope(inline=inline))

@@ -69,6 +69,19 @@ def test_the_same_random_calls_give_the_same_results(dtype, size, rope, window):
     assert hosts[0].get_num_available_pages() == hosts[1].get_num_available_pages() + extra_chunk
 
 
+def test_a_fork_at_the_end_has_no_window_if_that_is_within_the_sinks(rng):
+    hosts = both(window=True)
+    for host in hosts:
+        host.add_sequence(0)
+        host.enable_sliding_window_for_seq(0, 25, 8)
+    step_both(rng, hosts, [0], [5])
+    for host in hosts:
+        host.fork_sequence(0, 1, -1)
+    for length in (20, 15, 1):
+        step_both(rng, hosts, [1], [length])
+    assert hosts[0].cache.length(1) == 41
+
+
 @needs_tvm_27
 @pytest.mark.parametrize(("rope", "window"), [(1, False), (1, True)])
 def test_windows_by_layer(rng, rope, window):

@@ -77,7 +77,7 @@ class Client:
     def check(self, seq):
         """Returns the keys and values as stored, once they have proved right."""
         truth, got = self.live[seq], stored(self.cache, seq)
-        assert got.shape[2] == self.cache.length(seq) == len(truth.held)
+        assert got.shape[2] == self.cache.length(seq) == len(truth.held), (got.shape, truth.window)
         for side, want, error in zip(
             got, truth.rotated(truth.held)[1:], self.site.errors, strict=True
         ):
