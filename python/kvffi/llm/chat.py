@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.sandbox
-import tokenizers
 
 from .checkpoint import read_json
+from .tokenizer import Tokenizer
 
 _PLACEHOLDER = "\ue000kvffi\ue000"
 
@@ -37,11 +37,7 @@ class Chat:
     """A checkpoint's tokenizer, chat template and stop tokens."""
 
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        try:
-            self.tokenizer = tokenizers.Tokenizer.from_file(path).compile()
-        except (OSError, ValueError) as error:
-            raise ValueError(f"cannot read the tokenizer {path}: {error}") from None
+        self.tokenizer = Tokenizer(folder / "tokenizer.json")
         settings = _optional_json(folder / "tokenizer_config.json")
         self._template = _template(folder, settings)
         self._names = {
@@ -54,7 +50,7 @@ class Chat:
             stops = _optional_json(folder / name).get("eos_token_id")
             stops = stops if isinstance(stops, list) else [stops]
             self.stop_tokens.update(token for token in stops if isinstance(token, int))
-        if (token := self.tokenizer.token_to_id(self._names.get("eos_token") or "")) is not None:
+        if (token := self.tokenizer.find(self._names.get("eos_token") or "")) is not None:
             self.stop_tokens.add(token)
 
     def _render(self, template: str, message: str) -> str:
@@ -75,21 +71,13 @@ class Chat:
 
     def encode(self, text: str, *, markup: bool = False, start: bool = False) -> list[int]:
         """Tokens of `text`. Only with `markup` do special tokens' names stand for those tokens."""
-        encoding = self.tokenizer.encode(
-            text,
-            add_special_tokens=start,
-            encode_special_tokens=not markup,
-            padding=None,
-            truncation=None,
-        )
-        return list(encoding.ids)
+        return self.tokenizer.encode(text, markup=markup, start=start)
 
     def prompt(self, message: str) -> list[int]:
         """The tokens that ask the model to answer `message`, or without a template continue it."""
         if self._template is None:
             return self.encode(message, start=True)
-        specials = (token for token in self.tokenizer.added_tokens.values() if token.special)
-        if not any(token.content in message for token in specials):
+        if not any(name in message for name in self.tokenizer.special_names):
             return self.encode(self._render(self._template, message), markup=True)
         # The message must not be able to end its own turn.
         before, _, after = self._render(self._template, _PLACEHOLDER).partition(_PLACEHOLDER)
@@ -98,7 +86,7 @@ class Chat:
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         """The text of `tokens`, piece by piece, never splitting a character."""
-        decoder = self.tokenizer.decode_stream(skip_special_tokens=True)
+        decode = self.tokenizer.decoder()
         for token in tokens:
-            if piece := decoder.step(token):
+            if piece := decode(token):
                 yield piece
