@@ -42,7 +42,7 @@ test: build
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest BUILD=build/oldest PINS="apache-tvm==0.26.0 numpy==1.26.4"
+	$(MAKE) test VENV=.venv-oldest BUILD=build/oldest PINS="apache-tvm==0.26.0 numpy==2.2.5 tokenizers==0.22.0"
 
 # PyTorch stays out of .venv, because tvm_ffi imports it wherever it finds it, which is slow.
 test-torch:

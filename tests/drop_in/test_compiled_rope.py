@@ -30,12 +30,10 @@ SCALINGS = {
 
 def arguments(name, dtype, mode):
     rotary_dim = 24 if name in ("partial", "gptj") else 64
-    # TVM 0.27 asks for the truth of longrope's factors, which its own expressions refuse.
-    with (
-        mock.patch.object(tvm.ir.expr.ExprOperand, "__bool__", lambda _: True)
-        if name == "longrope" and hasattr(tvm.ir.expr, "ExprOperand")
-        else nullcontext()
-    ):
+    # TVM asks for the truth of longrope's factors, which its own expressions refuse.
+    operand = getattr(tvm.ir.expr, "ExprOperand", tvm.ir.expr.Var)  # it came with TVM 0.27
+    truthful = mock.patch.object(operand, "__bool__", lambda _: True)
+    with truthful if name == "longrope" else nullcontext():
         source = position_embedding.llama_rope_with_position_map(
             5e4, 0.5, 64, HEADS, KV_HEADS, dtype, SCALINGS[name], rotary_dim
         )
