@@ -3,6 +3,8 @@
 import argparse
 import collections
 import contextlib
+import ctypes
+import gc
 import itertools
 import os
 import queue
@@ -88,11 +90,25 @@ class Site:
         assert self.prefixes.stats().failures == self.prefixes.stats().damaged_entries == 0
 
 
+class Mallinfo(ctypes.Structure):
+    """glibc's mallinfo2, less the counts that are of no use here."""
+
+    _fields_ = (
+        ("_before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("_between", ctypes.c_size_t * 2),
+        ("in_use", ctypes.c_size_t),
+        ("_after", ctypes.c_size_t * 2),
+    )
+
+
 def resources():
-    """Resident MiB, open files and threads."""
+    """Allocated and resident MiB, open files and threads."""
+    gc.collect()
+    heap = ctypes.CFUNCTYPE(Mallinfo)(("mallinfo2", ctypes.CDLL(None)))()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     handles = (len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task"))
-    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20, *handles
+    return (heap.in_use + heap.mapped) / 2**20, pages * os.sysconf("SC_PAGE_SIZE") / 2**20, *handles
 
 
 def soak(sites, seconds):
@@ -103,7 +119,8 @@ def soak(sites, seconds):
             seed, site = next(rounds)
             site.run(seed, turns=150)
         samples.append(resources())
-        print("{}0%: {:.1f} MiB, {} files, {} threads".format(tenth, *samples[-1]), flush=True)
+        line = "{}0%: {:.1f} MiB allocated, {:.1f} MiB resident, {} files, {} threads"
+        print(line.format(tenth, *samples[-1]), flush=True)
     return samples
 
 
@@ -125,9 +142,10 @@ def main():
         counts["evicted pages"] += site.cache.stats().evictions
     for name, count in counts.most_common():
         print(f"{count:>12,}  {name.replace('_', ' ')}")
-    growth = samples[-1][0] - samples[1][0]
-    print(f"Memory grew by {growth:.1f} MiB after the first fifth.")
-    return growth > 8
+    allocated, resident, *_ = np.subtract(samples[-1], samples[1])
+    print(f"After the first fifth: {allocated:+.1f} MiB allocated, {resident:+.1f} MiB resident.")
+    # Each of malloc's arenas keeps its own peak, which adds about 15 resident MiB and no more.
+    return bool(allocated > 2 or resident > 32)
 
 
 if __name__ == "__main__":
