@@ -17,7 +17,9 @@ from . import errors  # noqa: F401  (C++ errors find their classes by registered
 def library_path() -> Path:
     """Where the shared library lies. KVFFI_LIBRARY names another build of it."""
     if chosen := os.environ.get("KVFFI_LIBRARY"):
-        return Path(chosen).absolute()
+        # Written back for child processes, which may start in another folder.
+        os.environ["KVFFI_LIBRARY"] = str(path := Path(chosen).absolute())
+        return path
     name = "libkvffi.dylib" if sys.platform == "darwin" else "libkvffi.so"
     # An editable install keeps the library and the Python files in different folders.
     for folder in sys.modules["kvffi"].__path__:

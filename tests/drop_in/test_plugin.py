@@ -8,6 +8,7 @@ import tvm
 
 import kvffi
 import tvm_cache
+from kvffi import _ffi
 from reference import config_of
 
 
@@ -40,6 +41,16 @@ print([name for name in kvffi._LAZY.values() if "kvffi." + name in sys.modules])
 print(all(getattr(kvffi, name) for name in kvffi.__all__))
 """
     assert run_python(code) == "[]\nTrue\n"
+
+
+def test_a_relative_library_path_holds_in_another_folder(tmp_path):
+    code = f"""
+import os, subprocess, sys, kvffi
+os.chdir({str(tmp_path)!r})
+subprocess.run([sys.executable, "-m", "kvffi", "info", "--library"], check=True)
+"""
+    library = _ffi.library_path()
+    assert library.samefile(run_python(code, KVFFI_LIBRARY=os.path.relpath(library)).strip())
 
 
 def test_the_cache_needs_no_tvm_and_survives_a_fork():
