@@ -81,6 +81,7 @@ def child():
 for _ in range(15):
     in_child(child)
 work(1, rng)
+os._exit(0)  # ending with threads at work has its own test
 """)
 
 
@@ -122,6 +123,10 @@ step.__enter__()
 """)
 
 
+@pytest.mark.skipif(
+    "libasan" in os.environ.get("LD_PRELOAD", ""),
+    reason="GCC's AddressSanitizer fails its own check when pthread_exit unwinds a thread",
+)
 def test_exit_while_daemon_threads_work(run):
     run("""
 for seq in (2, 3):
