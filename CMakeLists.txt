@@ -1,4 +1,5 @@
-cmake_minimum_required(VERSION 3.24)
+# CMake 3.25.1 does not know C++20 for CUDA. pip fetches a newer one where the system's is older.
+cmake_minimum_required(VERSION 3.26)
 project(kvffi LANGUAGES CXX)
 
 option(KVFFI_WERROR "Treat compiler warnings as errors" OFF)
