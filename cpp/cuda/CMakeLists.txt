@@ -3,8 +3,9 @@ set(KVFFI_CUDA_ARCHITECTURES "80-real;90" CACHE STRING
 
 add_library(kvffi_cuda OBJECT api.cu)
 target_include_directories(kvffi_cuda PRIVATE ..)
-set_target_properties(kvffi_cuda PROPERTIES
-  CUDA_ARCHITECTURES "${KVFFI_CUDA_ARCHITECTURES}" CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+set_target_properties(kvffi_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+# CMake asks for those of the library too, which was made before CUDA was enabled.
+set_target_properties(kvffi kvffi_cuda PROPERTIES CUDA_ARCHITECTURES "${KVFFI_CUDA_ARCHITECTURES}")
 if(KVFFI_WERROR)
   # A register that spills, or an array in local memory, is an error too.
   target_compile_options(kvffi_cuda PRIVATE --Werror=all-warnings
