@@ -144,8 +144,7 @@ def main():
         print(f"{count:>12,}  {name.replace('_', ' ')}")
     allocated, resident, *_ = np.subtract(samples[-1], samples[1])
     print(f"After the first fifth: {allocated:+.1f} MiB allocated, {resident:+.1f} MiB resident.")
-    # Each of malloc's arenas keeps its own peak, which adds about 15 resident MiB and no more.
-    return bool(allocated > 2 or resident > 32)
+    return bool(allocated > 2 or resident > 8)
 
 
 if __name__ == "__main__":

@@ -81,7 +81,8 @@ def child():
 for _ in range(15):
     in_child(child)
 work(1, rng)
-os._exit(0)  # ending with threads at work has its own test
+if "libasan" in os.environ.get("LD_PRELOAD", ""):
+    os._exit(0)  # see test_exit_while_daemon_threads_work
 """)
 
 
