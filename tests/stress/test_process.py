@@ -45,6 +45,13 @@ def keep_working(seq):
         work(seq, np.random.default_rng(seq))
 """
 
+# Its allocator can stay locked in the child of a fork, and it fails its own check when pthread_exit
+# unwinds a daemon thread.
+not_under_asan = pytest.mark.skipif(
+    "libasan" in os.environ.get("LD_PRELOAD", ""),
+    reason="GCC's AddressSanitizer cannot fork or exit while other threads work",
+)
+
 
 @pytest.fixture(params=["", "import tvm\n"], ids=["own threads", "TVM's threads"])
 def run(request, tmp_path):
@@ -63,6 +70,7 @@ def run(request, tmp_path):
     return run_python
 
 
+@not_under_asan
 def test_a_fork_while_other_threads_work(run):
     run("""
 work(1, rng)
@@ -81,8 +89,6 @@ def child():
 for _ in range(15):
     in_child(child)
 work(1, rng)
-if "libasan" in os.environ.get("LD_PRELOAD", ""):
-    os._exit(0)  # see test_exit_while_daemon_threads_work
 """)
 
 
@@ -124,10 +130,7 @@ step.__enter__()
 """)
 
 
-@pytest.mark.skipif(
-    "libasan" in os.environ.get("LD_PRELOAD", ""),
-    reason="GCC's AddressSanitizer fails its own check when pthread_exit unwinds a thread",
-)
+@not_under_asan
 def test_exit_while_daemon_threads_work(run):
     run("""
 for seq in (2, 3):
