@@ -1,5 +1,7 @@
 """TVM's own cache and kvffi's, made from the same arguments and driven by the same calls."""
 
+import contextlib
+import ctypes
 import functools
 import inspect
 from unittest import mock
@@ -57,30 +59,47 @@ def compiled_arguments(dtype, size):
     return recorder.call_args.args, executable  # the kernels live in the executable
 
 
-def arguments(dtype="float32", size=64, rope=NO_ROPE, window=False, kinds=(0, 0)):
+def arguments(dtype="float32", size=64, rope=NO_ROPE, window=False, kinds=(0, 0), sizes=None):
+    """`sizes` are the sequences, tokens, prefill chunk and page size."""
     args = list(compiled_arguments(dtype, size)[0])
-    args[0] = Shape([*args[0][:4], int(window), *args[0][5:]])
+    args[0] = Shape([*(sizes or args[0][:4]), int(window), *args[0][5:]])
     args[6], args[8] = Shape(kinds), rope
     return args
+
+
+@contextlib.contextmanager
+def zeroed_allocations():
+    """TVM's kernels multiply memory that was never written by zero, so an old NaN would show."""
+    perturb, mallopt = -6, ctypes.CDLL(None).mallopt  # new memory gets this byte's complement
+    mallopt(perturb, 0xFF)
+    try:
+        yield
+    finally:
+        mallopt(perturb, 0)
 
 
 class Host:
     """Calls `vm.builtin.*` on one cache: `host.popn(0, 3)`."""
 
-    def __init__(self, args, ours):
-        with kvffi.install():
+    def __init__(self, args, ours, **options):
+        with kvffi.install(**options):
             if not ours:
                 kvffi.uninstall()
-            self.cache = tvm.get_global_func(CREATE)(*args)
+            with zeroed_allocations():
+                self.cache = tvm.get_global_func(CREATE)(*args)
         assert isinstance(self.cache, kvffi.PagedKVCache) == ours
         self.size, self.dtype = args[4], str(args[12].dtype)
 
     def __getattr__(self, name):
         function = tvm.get_global_func("vm.builtin.kv_state_" + name, allow_missing=True)
         function = function or tvm.get_global_func("vm.builtin.attention_kv_cache_" + name)
-        return lambda *args: function(
-            self.cache, *(Shape(x) if isinstance(x, list) else x for x in args)
-        )
+        cache = self.cache
+
+        def call(*args):
+            return function(cache, *(Shape(x) if isinstance(x, list) else x for x in args))
+
+        setattr(self, name, call)
+        return call
 
     def results(self, name, *args, shapes):
         """Calls a function that writes its results, and returns them."""
@@ -125,3 +144,11 @@ def step_both(rng, hosts, ids, lengths):
     ours, theirs = (host.step(ids, lengths, qkv) for host in hosts)
     np.testing.assert_array_equal(ours[0], theirs[0])
     assert_agree(ours[1], theirs[1])
+
+
+def start_tvms_pool():
+    """As a compiled model does, by running a parallel loop."""
+    out = tvm.te.compute((64,), lambda i: i)
+    schedule = tvm.s_tir.Schedule(tvm.te.create_prim_func([out]))
+    schedule.parallel(schedule.get_loops(schedule.get_sblock("compute"))[0])
+    tvm.tirx.build(schedule.mod, target="llvm").main(tvm.runtime.empty((64,), out.dtype))

@@ -42,7 +42,7 @@ void CacheConfig::Check() const {
   CheckRange("num_layers", num_layers, 1, 4096);
   CheckRange("num_qo_heads", num_qo_heads, 1, 4096);
   CheckRange("num_kv_heads", num_kv_heads, 1, 4096);
-  CheckRange("head_dim", head_dim, 1, latent() ? kMaxDim : 512);
+  CheckRange("head_dim", head_dim, 1, latent() ? kMaxDim : kMaxHeadDim);
   CheckRange("latent_dim", latent_dim, 0, head_dim);
   CheckRange("page_size", page_size, 1, kMaxPageSize);
   CheckRange("the number of pages", num_pages, 1, INT32_MAX);

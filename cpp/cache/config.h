@@ -40,6 +40,7 @@ struct CacheConfig {
   int64_t head_dim = 0;
   int64_t latent_dim = 0;  // MLA: if positive, a value is this many leading channels of its key
   int64_t num_pages = 0;
+  int64_t hidden_pages = 0;  // of those: kept out of the counts that TVM's protocol reports
   int64_t page_size = 16;
   Dtype dtype = Dtype::kFloat16;
   TileFormat storage = {Dtype::kFloat16, Dtype::kFloat16};
@@ -76,6 +77,8 @@ struct CacheConfig {
 
 // Token counts and positions fit in 32 bits, as TVM's do.
 inline constexpr int64_t kMaxTokens = INT32_MAX - 1024;
+
+inline constexpr int64_t kMaxHeadDim = 512;  // but for MLA
 
 // Pages for `max_tokens`, with both numbers checked.
 int64_t PagesFor(int64_t max_tokens, int64_t page_size);

@@ -8,7 +8,7 @@ namespace kvffi {
 void PagedKVCacheObj::Inspect(SeqId id, int64_t begin, std::optional<int64_t> given_end,
                               const std::function<void(const Pages&, const Sequence&)>& read) {
   Lock lock(mutex_);
-  const Sequence& seq = Await(lock, id);
+  const Sequence& seq = Peek(lock, id);
   if (seq.user == nullptr) CheckIdle(id, seq);
   const int64_t end = CheckRange("end", given_end.value_or(seq.length), 0, seq.length);
   CheckRange("start", begin, 0, end);
@@ -163,7 +163,7 @@ void PagedKVCacheObj::FillLayer(SeqId id, int64_t layer,
   seq.awaited_layers[layer] = !done;
 }
 
-void PagedKVCacheObj::FinishFill(SeqId id) {
+void PagedKVCacheObj::FinishFill(SeqId id, int64_t exact_length) {
   Lock lock(mutex_);
   Sequence& seq = Await(lock, id);
   if (seq.awaited_layers.empty()) Fail(Error::kRuntime, Name(id), " is not being imported");
@@ -172,6 +172,8 @@ void PagedKVCacheObj::FinishFill(SeqId id) {
     Fail(Error::kRuntime, Name(id), " still lacks layer ", missing - seq.awaited_layers.begin());
   }
   seq.awaited_layers.clear();
+  seq.MarkInexact(exact_length);
+  seq.loaded_length = seq.length;
   Settle(seq);
 }
 

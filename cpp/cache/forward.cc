@@ -33,6 +33,7 @@ void PagedKVCacheObj::CheckBatch(Ints ids, Ints lengths, std::optional<Ints> tre
   for (size_t i = 0, first = 0; i < ids.size(); first += lengths[i++]) {
     const Sequence& seq = Find(ids[i]);
     CheckIdle(ids[i], seq);
+    CheckUsable(ids[i], seq);
     tree ? seq.tree.CheckGrowth(tree->subspan(first, lengths[i])) : CheckCommitted(ids[i], seq);
   }
 }
@@ -72,18 +73,27 @@ void PagedKVCacheObj::BeginForward(Ints ids, Ints lengths, std::optional<Ints> t
   ++step_.serial;
   step_.scope = scope;
   step_.owner = ThisThread();
+  layer_use_.BeginStep();
   // Keys that were rotated before they were stored keep their positions when a window slides.
-  step_.Plan(config_.num_layers, /*count_dropped=*/rope_.mode() == RopeMode::kNormal);
+  step_.Plan(/*count_dropped=*/rope_.mode() == RopeMode::kNormal);
 }
 
-void PagedKVCacheObj::CheckStepOpen(const char* what) const {
-  if (step_.open && (step_.scope == kNoScope || OwnsStep())) return;
-  Fail(Error::kRuntime, what, " needs an open forward step on this thread; begin one first");
+void PagedKVCacheObj::JoinStep(const char* what) {
+  if (OwnsStep()) return;
+  if (!step_.open || step_.scope != kNoScope) {
+    Fail(Error::kRuntime, what, " needs an open forward step on this thread; begin one first");
+  }
+  step_.owner = ThisThread();
+  for (const Growth& growth : step_.growths) growth.seq->user = ThisThread().get();
+}
+
+void PagedKVCacheObj::MarkStepInexact() {
+  for (const Growth& growth : step_.growths) growth.seq->MarkInexact(growth.old_length);
 }
 
 void PagedKVCacheObj::ZeroUnrunLayers(const Growth& growth) {
   for (int64_t layer = 0; layer < config_.num_layers; ++layer) {
-    if (step_.appended[layer]) continue;
+    if (layer_use_.appended(layer)) continue;
     ZeroTokens(pages_, {*growth.seq, layer, growth.old_length, growth.seq->length});
   }
 }
@@ -93,6 +103,9 @@ bool PagedKVCacheObj::EndForward(int64_t scope) {
   Lock lock(mutex_);
   if (!step_.open || step_.scope != scope) return false;
   if (retriever_) retriever_->EndStep(/*keep=*/true);
+  const LayerUse::Verdict verdict = layer_use_.EndStep();
+  if (!verdict.step_is_whole) MarkStepInexact();
+  if (!verdict.earlier_steps_were_whole) MarkAllInexact();
   for (const Growth& growth : step_.growths) {
     ZeroUnrunLayers(growth);
     pages_.Confirm(growth);
@@ -116,7 +129,8 @@ bool PagedKVCacheObj::EndForward(int64_t scope) {
 
 void PagedKVCacheObj::AbortForward(int64_t scope) {
   const Lock lock(mutex_);
-  if (step_.open && step_.scope == scope && (scope != kNoScope || OwnsStep())) UndoStep();
+  if (!step_.open || step_.scope != scope) return;
+  if (scope != kNoScope || OwnsStep() || step_.owner.expired()) UndoStep();
 }
 
 void PagedKVCacheObj::UndoStep() {
@@ -153,7 +167,7 @@ void PagedKVCacheObj::Commit(Ints ids, Ints leaves) {
 
 ffi::Tensor PagedKVCacheObj::QueryPositions() {
   const Lock lock(mutex_);
-  CheckStepOpen("asking for query positions");
+  JoinStep("asking for query positions");
   ffi::Tensor positions = EmptyTensor({step_.num_tokens()}, kInt32);
   std::ranges::copy(step_.positions, static_cast<int32_t*>(positions.data_ptr()));
   return positions;

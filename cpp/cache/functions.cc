@@ -32,7 +32,7 @@ PagedKVCache Create(const OptionMap& map) {
   }
   const auto model_id = options.Get<std::string>("model_id", "");
   options.RefuseUnknown();
-  PagedKVCache cache(ffi::make_object<PagedKVCacheObj>(std::move(config), std::move(rope)));
+  PagedKVCache cache = MakeCache(std::move(config), std::move(rope));
   cache->set_model_id(model_id);
   return cache;
 }
@@ -138,6 +138,15 @@ void RegisterSequences() {
                                            int64_t sinks) { cache->EnableWindow(id, size, sinks); })
       .def("kvffi.cache.publish", [](Cache cache, int64_t id, const Shape& tokens,
                                      Text salt) { cache->Publish(id, AsInts(tokens), salt); })
+      // For a store behind the cache, which keeps and offers the same tokens.
+      .def("kvffi._prefix.publish",
+           [](Cache cache, int64_t id, const Shape& tokens, Text salt) {
+             return cache->Publish(id, AsInts(tokens), salt);
+           })
+      .def("kvffi._prefix.may_reuse",
+           [](Cache cache, int64_t length) {
+             return cache->MayReuse(CheckRange("a prompt's length", length, 0, kMaxTokens));
+           })
       .def("kvffi.cache.clear", [](Cache cache) { cache->Clear(); })
       .def("kvffi.cache.contains", [](Cache cache, int64_t id) { return cache->Contains(id); })
       .def("kvffi.cache.length", [](Cache cache, int64_t id) { return cache->Length(id); })

@@ -16,8 +16,8 @@ float CheckScale(double scale) {
 
 }  // namespace
 
-void PagedKVCacheObj::CheckLayer(const char* what, int64_t layer) const {
-  CheckStepOpen(what);
+void PagedKVCacheObj::CheckLayer(const char* what, int64_t layer) {
+  JoinStep(what);
   CheckRange("layer", layer, 0, config_.num_layers - 1);
 }
 
@@ -63,14 +63,14 @@ Rope& PagedKVCacheObj::RopeOf(int64_t layer) {
 }
 
 void PagedKVCacheObj::MarkAppended(int64_t layer) {
-  step_.appended[layer] = true;
+  layer_use_.NoteAppend(layer);
   for (const Growth& growth : step_.growths) {
     if (growth.seq->link) growth.seq->link->Appended(pages_, *growth.seq, layer);
   }
 }
 
 void PagedKVCacheObj::AppendRows(int64_t layer, HeadRows k, HeadRows v, TokenRope rope) {
-  if (step_.appended[layer]) {
+  if (layer_use_.appended(layer)) {
     Fail(Error::kRuntime, "layer ", layer, " has already run in this step; end the step first");
   }
   // A large batch of short appends is spread by sequence, and a long append by tokens.
@@ -89,13 +89,16 @@ void PagedKVCacheObj::AppendRows(int64_t layer, HeadRows k, HeadRows v, TokenRop
 void PagedKVCacheObj::AttendStored(int64_t layer, AttentionJob job, Step::Keys keys) {
   Rope& rope = RopeOf(layer);
   if (rope.mode() == RopeMode::kInline) job.rope = rope.ForStep(step_.serial, step_.positions);
-  step_.Aim(config_.window(layer), keys);
+  step_.Aim(WindowOf(layer), keys);
+  layer_use_.NoteAttention(layer, /*over_stored=*/true, /*over_step=*/keys == Step::Keys::kAll);
   if (retriever_ && keys == Step::Keys::kAll) return retriever_->Attend(layer, job, step_.growths);
   RunAttention(job, PagedKeys(pages_, layer, rope.ForKeys(step_.longest)));
 }
 
 void PagedKVCacheObj::AppendAndAttend(int64_t layer, AttentionJob job, HeadRows k, HeadRows v) {
   Rope& rope = RopeOf(layer);
+  // Only keys with the short factors are published, and only prompts that take those reuse any.
+  if (rope.TakesLongFactors(step_.num_tokens())) MarkStepInexact();
   if (rope.mode() == RopeMode::kNormal &&
       !rope.rotation().RotateItself(step_.positions, job.q, k)) {
     job.rope = rope.ForStep(step_.serial, step_.positions);
@@ -143,7 +146,7 @@ void PagedKVCacheObj::CrossAttention(const AttentionCall& call, Scope scope) {
   const Lock lock(mutex_);
   CheckLayer("attention", call.layer);
   const AttentionJob job = CheckCall(call, config_.num_kv_heads, config_.head_dim, config_.v_dim());
-  const bool appended = step_.appended[call.layer];
+  const bool appended = layer_use_.appended(call.layer);
   if (scope == Scope::kAll && !appended) {
     Fail(Error::kRuntime, "layer ", call.layer,
          " has not appended this step's tokens; run it first");
@@ -169,7 +172,8 @@ void PagedKVCacheObj::SelfAttention(const AttentionCall& call, const TensorArg& 
   }
   AttentionJob job = CheckCall(call, sizes.num_heads, sizes.k_dim, sizes.v_dim);
   if (rotates) job.rope = rope.ForStep(step_.serial, step_.positions);
-  step_.Aim(config_.window(call.layer), Step::Keys::kNew);
+  step_.Aim(WindowOf(call.layer), Step::Keys::kNew);
+  layer_use_.NoteAttention(call.layer, /*over_stored=*/false, /*over_step=*/true);
   RunAttention(job, LooseKeys(job.spans, sizes, keys, values,
                               rotates ? rope.ForKeys(step_.longest) : KeyRope{}));
 }

@@ -18,6 +18,7 @@ PageId PagePool::Take() {
   const PageId page = last_freed_ != kNoPage ? last_freed_ : first_fresh_++;
   if (page == last_freed_) last_freed_ = state(page).newer;
   state(page).holders = 1;
+  state(page).ends_block = false;
   --num_free_;
   return page;
 }

@@ -21,6 +21,9 @@ class PagePool {
 
   int32_t holders(PageId page) const { return state(page).holders; }
   bool published(PageId page) const { return state(page).published; }
+  // Whether a fork through TVM's protocol has cut after this page; see tvm_blocks.h.
+  bool ends_block(PageId page) const { return state(page).ends_block; }
+  void set_ends_block(PageId page, bool value) { state(page).ends_block = value; }
 
   // One must be available. Evicts only when none is free.
   PageId Take();
@@ -37,6 +40,7 @@ class PagePool {
   struct State {
     int32_t holders;
     bool published;
+    bool ends_block;
     PageId older;  // in the list of cached pages
     PageId newer;  // in that list, or the next free page
   };

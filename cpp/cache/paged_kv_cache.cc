@@ -6,7 +6,9 @@
 #include <set>
 
 #include "cache/retriever.h"
+#include "cache/tvm_blocks.h"
 #include "kernels/dispatch.h"
+#include "support/log.h"
 #include "support/threads.h"
 
 namespace kvffi {
@@ -44,7 +46,8 @@ PagedKVCacheObj::PagedKVCacheObj(CacheConfig config, Rope rope, Rope local_rope)
     : config_(Checked(std::move(config))),
       rope_(std::move(rope)),
       local_rope_(std::move(local_rope)),
-      pages_(config_) {
+      pages_(config_),
+      layer_use_(config_.num_layers) {
   if (!config_.retrieval) return;
   if (rope_.mode() == RopeMode::kInline) {
     Fail(Error::kValue, "retrieval summarizes keys as they are stored, so it cannot work with ",
@@ -111,6 +114,12 @@ Sequence& PagedKVCacheObj::Await(Lock& lock, SeqId id) {
   }
 }
 
+Sequence& PagedKVCacheObj::Peek(Lock& lock, SeqId id) {
+  Sequence& seq = Find(id);
+  const bool shared_step = step_.open && step_.scope == kNoScope;
+  return shared_step && seq.user == step_.growths[0].seq->user ? seq : Await(lock, id);
+}
+
 bool PagedKVCacheObj::AnyInUseElsewhere(Ints ids) {
   return std::ranges::any_of(ids, [&](int64_t id) {
     const void* user = Find(id).user;
@@ -141,8 +150,9 @@ Sequence& PagedKVCacheObj::Claim(Lock& lock, SeqId id) {
 int64_t PagedKVCacheObj::AddSequence(SeqId id, std::optional<Ints> tokens, std::string_view salt) {
   const Lock lock(mutex_);
   CheckUnused(id);
+  const bool reuses = tokens && !rope_.TakesLongFactors(std::ssize(*tokens));
   Sequence& seq = sequences_[id];
-  if (tokens) seq = pages_.Reuse(*tokens, salt);
+  if (reuses) seq = pages_.Reuse(*tokens, salt);
   prefix_hits_ += seq.length > 0 ? 1 : 0;
   reused_tokens_ += seq.length;
   return seq.length;
@@ -174,16 +184,19 @@ void PagedKVCacheObj::Unlink(SeqId id, const SequenceLink* link) {
   if (found != sequences_.end() && found->second.link.get() == link) loose.TakeFrom(found->second);
 }
 
-void PagedKVCacheObj::Fork(SeqId parent, SeqId child, std::optional<int64_t> position) {
+void PagedKVCacheObj::Fork(SeqId parent, SeqId child, std::optional<int64_t> position,
+                           Protocol protocol) {
   Lock lock(mutex_);
-  const Sequence& seq = Claim(lock, parent);
+  Sequence& seq = Claim(lock, parent);
   CheckUnused(child);
   CheckCommitted(parent, seq);
-  if (position) CheckRange("position", *position, 0, seq.length);
-  sequences_[child] = pages_.Fork(seq, position);
+  const int64_t length = CheckRange("position", position.value_or(seq.length), 0, seq.length);
+  // TVM always forks by position, so a child that lies within the sinks has no window.
+  sequences_[child] = pages_.Fork(seq, protocol == Protocol::kTvm ? length : position);
+  if (protocol == Protocol::kTvm) tvm_blocks::NoteFork(pages_, seq, length);
 }
 
-void PagedKVCacheObj::Pop(SeqId id, int64_t count) {
+void PagedKVCacheObj::Pop(SeqId id, int64_t count, Protocol protocol) {
   Lock lock(mutex_);
   Sequence& seq = Claim(lock, id);
   CheckRange("the number of tokens to pop", count, 0, seq.length);
@@ -191,17 +204,32 @@ void PagedKVCacheObj::Pop(SeqId id, int64_t count) {
     Fail(Error::kValue, "cannot pop ", count, " tokens: the window of ", Name(id),
          " has dropped those before its latest ", seq.length - seq.window.sinks);
   }
+  const bool shortens_window = seq.window.dropped > 0 && count > seq.tree.size();
+  if (protocol == Protocol::kKvffi && shortens_window &&
+      !std::exchange(warned_of_rollback_, true)) {
+    lock.unlock();
+    Warn("popping leaves the sliding window of ", Name(id), " short: the tokens that it dropped ",
+         "do not come back. Run drafts as a tree and `commit` the accepted ones instead");
+    return Pop(id, count);
+  }
   const bool had_tree = !seq.tree.empty();
-  pages_.Truncate(seq, seq.length - count);
+  if (protocol == Protocol::kTvm) {
+    tvm_blocks::Pop(pages_, seq, seq.length - count, ListSequences(/*with_hidden=*/false, &seq));
+  } else {
+    pages_.Truncate(seq, seq.length - count);
+  }
   if (had_tree) Settle(seq);
 }
 
-void PagedKVCacheObj::EnableWindow(SeqId id, int64_t size, int64_t sinks) {
+void PagedKVCacheObj::EnableWindow(SeqId id, int64_t size, int64_t sinks, Protocol protocol) {
   Lock lock(mutex_);
   Sequence& seq = Claim(lock, id);
   CheckRange("the window's size", size, 1, kMaxTokens);
   CheckRange("sinks", sinks, 0, size - 1);
-  if (seq.window.size > 0 && (seq.window.size != size || seq.window.sinks != sinks)) {
+  const int64_t asked = sinks;
+  if (protocol == Protocol::kTvm) sinks = tvm_blocks::SinksFor(pages_, seq, size, sinks);
+  if (seq.window.size > 0) {
+    if (seq.window.size == size && (seq.window.sinks == sinks || seq.window.sinks == asked)) return;
     Fail(Error::kValue, Name(id), " already has a window of ", seq.window.size, " with ",
          seq.window.sinks, " sinks");
   }
@@ -210,9 +238,31 @@ void PagedKVCacheObj::EnableWindow(SeqId id, int64_t size, int64_t sinks) {
   seq.window.sinks = sinks;
 }
 
-void PagedKVCacheObj::Publish(SeqId id, Ints tokens, std::string_view salt) {
+int64_t PagedKVCacheObj::PublishPages(const Sequence& seq, Ints tokens, std::string_view salt) {
+  const int64_t count = std::min(seq.publishable(), std::ssize(tokens));
+  longest_published_ = std::max(longest_published_, count);
+  pages_.Publish(seq, tokens, salt);
+  return count;
+}
+
+int64_t PagedKVCacheObj::Publish(SeqId id, Ints tokens, std::string_view salt) {
   Lock lock(mutex_);
-  pages_.Publish(Claim(lock, id), tokens, salt);
+  return PublishPages(Claim(lock, id), tokens, salt);
+}
+
+bool PagedKVCacheObj::MayReuse(int64_t prompt_length) {
+  const Lock lock(mutex_);
+  return !rope_.TakesLongFactors(prompt_length);
+}
+
+void PagedKVCacheObj::MarkAllInexact() {
+  pages_.UnpublishAll();
+  for (auto& [id, seq] : sequences_) seq.MarkInexact(0);
+}
+
+CacheIdentity PagedKVCacheObj::identity() {
+  const Lock lock(mutex_);
+  return Identity();
 }
 
 void PagedKVCacheObj::Clear(int64_t room) {
@@ -253,19 +303,15 @@ bool PagedKVCacheObj::Contains(SeqId id) {
 
 int64_t PagedKVCacheObj::Length(SeqId id) {
   Lock lock(mutex_);
-  return Await(lock, id).length;
+  return Peek(lock, id).length;
 }
 
 CacheStats PagedKVCacheObj::Stats() {
   const Lock lock(mutex_);
   const PagePool& pool = pages_.pool();
-  CacheStats stats = {config_.num_pages, pool.num_free(), pool.num_cached(), 0, 0,
+  CacheStats stats = {config_.num_pages, pool.num_free(), pool.num_cached(), 0,
                       prefix_hits_,      reused_tokens_,  pool.num_evicted()};
-  for (const auto& [id, seq] : sequences_) {
-    if (id.hidden) continue;
-    ++stats.sequences;
-    stats.tokens += seq.length;
-  }
+  for (const auto& [id, seq] : sequences_) stats.sequences += id.hidden ? 0 : 1;
   return stats;
 }
 
@@ -277,7 +323,7 @@ std::string PagedKVCacheObj::model_id() {
 void PagedKVCacheObj::set_model_id(std::string id) {
   if (!IsUtf8(id)) Fail(Error::kValue, "model_id must be UTF-8 text, but is ", Quote(id));
   const Lock lock(mutex_);
-  if (id != model_id_) pages_.UnpublishAll();
+  if (id != model_id_) MarkAllInexact();
   model_id_ = std::move(id);
 }
 

@@ -11,6 +11,7 @@
 #include <set>
 #include <string>
 
+#include "cache/layer_use.h"
 #include "cache/rope.h"
 #include "cache/snapshot_header.h"
 #include "cache/step.h"
@@ -38,7 +39,6 @@ struct CacheStats {
   int64_t free_pages;
   int64_t cached_pages;
   int64_t sequences;
-  int64_t tokens;  // summed over sequences, so shared ones count again
   int64_t prefix_hits;
   int64_t reused_tokens;
   int64_t evictions;
@@ -54,6 +54,9 @@ struct AttentionCall {
 };
 
 using Ints = std::span<const int64_t>;
+
+// Whose rules a call follows. tvm_blocks.h says where they differ.
+enum class Protocol : uint8_t { kKvffi, kTvm };
 
 struct SaveOptions {
   // Tokens [first, second), without window or importance. By default, the sequence as it is.
@@ -74,10 +77,14 @@ class PagedKVCacheObj : public ffi::Object {
   // paged_kv_cache.cc: sequences.
   int64_t AddSequence(SeqId id, std::optional<Ints> tokens = {}, std::string_view salt = "");
   void RemoveSequence(SeqId id);
-  void Fork(SeqId parent, SeqId child, std::optional<int64_t> position);
-  void Pop(SeqId id, int64_t count);
-  void EnableWindow(SeqId id, int64_t size, int64_t sinks);
-  void Publish(SeqId id, Ints tokens, std::string_view salt);
+  void Fork(SeqId parent, SeqId child, std::optional<int64_t> position,
+            Protocol protocol = Protocol::kKvffi);
+  void Pop(SeqId id, int64_t count, Protocol protocol = Protocol::kKvffi);
+  void EnableWindow(SeqId id, int64_t size, int64_t sinks, Protocol protocol = Protocol::kKvffi);
+  // Returns how many of `tokens` may be reused, whether they fill a page or not.
+  int64_t Publish(SeqId id, Ints tokens, std::string_view salt);
+  // False for a prompt whose keys the model rotates otherwise than the published ones.
+  bool MayReuse(int64_t prompt_length);
   // Raises CacheFullError, and clears nothing, unless that leaves room for this many tokens.
   void Clear(int64_t room = 0);
   void Link(SeqId id, std::shared_ptr<SequenceLink> link);  // in the place of any other
@@ -88,6 +95,13 @@ class PagedKVCacheObj : public ffi::Object {
   CacheStats Stats();
   std::string model_id();
   void set_model_id(std::string id);
+
+  // tvm_protocol.cc: what TVM's cache would report, and the layer window that its hosts tell late.
+  int64_t TvmAvailablePages();
+  int64_t TvmTotalLength();
+  // The layers that have a window use `assumed`, until TellLayerWindow is first called.
+  void AwaitLayerWindow(int64_t assumed);
+  void TellLayerWindow(SeqId id, int64_t size);
 
   // forward.cc: steps.
   // A caller that is sure to end or abort its step gives a `scope` that no other uses. Such a step
@@ -128,7 +142,7 @@ class PagedKVCacheObj : public ffi::Object {
   void FillLayer(SeqId id, int64_t layer,
                  const std::function<void(const Pages&, const TokenRange&)>& write,
                  bool done = true);
-  void FinishFill(SeqId id);
+  void FinishFill(SeqId id, int64_t exact_length = kNoLimit);
 
   // Float32 [layer, token, query head]; undefined if the sequence has none.
   ffi::Tensor Importance(SeqId id);
@@ -146,7 +160,7 @@ class PagedKVCacheObj : public ffi::Object {
   // Appends a range that starts where the sequence ends, and holds `tokens` if they are given.
   void LoadMore(SeqId id, SnapshotReader& reader, std::optional<Ints> tokens,
                 std::string_view salt);
-  CacheIdentity identity() { return {config_, rope_, model_id()}; }
+  CacheIdentity identity();
 
   // What the layers above keep with a cache, such as the arguments that TVM made it with.
   ffi::Any attachment(const std::string& name);
@@ -167,6 +181,8 @@ class PagedKVCacheObj : public ffi::Object {
   void CheckUnused(SeqId id) const;
   // Waits until no other thread's step, save or load has the sequence.
   Sequence& Await(Lock& lock, SeqId id);
+  // As Await, for a call that only looks. It does not wait for a step that any thread may run.
+  Sequence& Peek(Lock& lock, SeqId id);
   // As Await, then refuses a sequence that is in this thread's step or is being filled.
   Sequence& Claim(Lock& lock, SeqId id);
   static void CheckIdle(SeqId id, const Sequence& seq);
@@ -175,16 +191,26 @@ class PagedKVCacheObj : public ffi::Object {
   void Wait(Lock& lock);
   void ForgetOtherThreads();
   void Settle(Sequence& seq) { pages_.Settle(seq, std::ssize(sequences_)); }
+  CacheIdentity Identity() const { return {config_, rope_, model_id_, late_window_}; }
+  int64_t PublishPages(const Sequence& seq, Ints tokens, std::string_view salt);
+  void MarkAllInexact();
+
+  std::span<const Sequence* const> ListSequences(bool with_hidden, const Sequence* but = nullptr);
+  int64_t WindowOf(int64_t layer) const;
+  // Returns whether tokens were computed here that it makes wrong. `fitting` has this size already.
+  bool ChangeLayerWindow(int64_t size, const Sequence* fitting = nullptr);
+  void CheckUsable(SeqId id, const Sequence& seq) const;
 
   void CheckBatch(Ints ids, Ints lengths, std::optional<Ints> tree);
   void AwaitFills(Lock& lock, Ints ids);
   bool OwnsStep() const { return step_.open && step_.owner.lock() == ThisThread(); }
-  void CheckStepOpen(const char* what) const;
+  void JoinStep(const char* what);  // raises unless a step is open that this thread may run
+  void MarkStepInexact();
   void ZeroUnrunLayers(const Growth& growth);
   void UndoStep();
   void CloseStep();
 
-  void CheckLayer(const char* what, int64_t layer) const;
+  void CheckLayer(const char* what, int64_t layer);
   HeadRows CheckRows(const TensorArg& rows, int64_t heads, int64_t dim) const;
   AttentionJob JobFor(double scale, int64_t heads, int64_t k_dim, int64_t v_dim) const;
   AttentionJob CheckCall(const AttentionCall& call, int64_t heads, int64_t k_dim,
@@ -196,7 +222,8 @@ class PagedKVCacheObj : public ffi::Object {
   void AppendRows(int64_t layer, HeadRows k, HeadRows v, TokenRope rope);
   void AttendStored(int64_t layer, AttentionJob job, Step::Keys keys);
 
-  void Decode(Lock& lock, Sequence& seq, SnapshotReader& reader, const SnapshotHeader& header);
+  void Decode(Lock& lock, Sequence& seq, SnapshotReader& reader, const SnapshotHeader& header,
+              const CacheIdentity& checked);
 
   const CacheConfig config_;
   Rope rope_;
@@ -208,7 +235,14 @@ class PagedKVCacheObj : public ffi::Object {
   std::map<SeqId, Sequence> sequences_;
   std::unique_ptr<Retriever> retriever_;  // null unless retrieval was asked for
   Step step_;
-  std::vector<int64_t> sorted_ids_;  // scratch
+  LayerUse layer_use_;
+  std::vector<int64_t> sorted_ids_;      // scratch
+  std::vector<const Sequence*> listed_;  // scratch
+  int64_t late_window_ = 0;              // as in CacheIdentity
+  bool told_window_ = false;
+  bool warned_of_window_ = false;
+  bool warned_of_rollback_ = false;
+  int64_t longest_published_ = 0;
   std::string model_id_;
   std::map<std::string, ffi::Any> attachments_;
   int64_t last_hidden_id_ = 0;
@@ -225,5 +259,8 @@ class PagedKVCache : public ffi::ObjectRef {
   explicit PagedKVCache(ffi::ObjectPtr<PagedKVCacheObj> object) : ObjectRef(std::move(object)) {}
   TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(PagedKVCache, ffi::ObjectRef, PagedKVCacheObj);
 };
+
+// Every cache is made by this, so that kvffi.caches can list it.
+PagedKVCache MakeCache(CacheConfig config, Rope rope, Rope local_rope = {});
 
 }  // namespace kvffi

@@ -88,6 +88,7 @@ void Pages::Extend(Growth& growth, Filling filling) {
   Sequence& seq = *growth.seq;
   if (const PageId page = PartialPage(seq); page != kNoPage) {
     if (pool_.published(page)) pool_.Unpublish(page);
+    pool_.set_ends_block(page, false);
     on_write_(page);
   }
   for (int64_t i = PagesOf(seq, 0); i < PagesOf(seq, growth.count); ++i) {
@@ -96,6 +97,7 @@ void Pages::Extend(Growth& growth, Filling filling) {
   }
   growth.old_length = seq.length;
   seq.length += growth.count;
+  seq.popped = false;
   if (!config_.quantized()) return;
   ForEachRun(seq, config_.page_size, growth.old_length, seq.length, [&](const Run& run) {
     if (filling == Filling::kWhole && run.size() == kTileTokens) return store_.MarkSealed(run.tile);
@@ -151,6 +153,9 @@ void Pages::Slide(Sequence& seq) {
   const int64_t count = seq.length - window.size;
   seq.importance.erase(seq.importance.begin() + ImportanceUpTo(config_, seq, window.sinks),
                        seq.importance.begin() + ImportanceUpTo(config_, seq, window.sinks + count));
+  if (seq.exact_length != kNoLimit && seq.exact_length > window.sinks) {
+    seq.exact_length = std::max(window.sinks, seq.exact_length - count);
+  }
   seq.length = window.size;
   window.dropped += count;
   window.gap += count;
@@ -169,6 +174,7 @@ void Pages::ReleaseFrom(Sequence& seq, int64_t first_page) {
 void Pages::Truncate(Sequence& seq, int64_t length) {
   seq.tree.Shrink(std::max<int64_t>(0, length - seq.committed()));
   seq.length = length;
+  seq.ForgetMarksPastEnd();
   if (seq.link) seq.link->Truncated(length);
   seq.unsettled_from = std::min(seq.unsettled_from, length);
   seq.importance.resize(ImportanceUpTo(config_, seq, length));
@@ -185,6 +191,10 @@ Sequence Pages::Fork(const Sequence& parent, std::optional<int64_t> position) {
   Sequence child;
   child.length = child.unsettled_from = position.value_or(parent.length);
   if (!position || *position > parent.window.sinks) child.window = parent.window;
+  child.exact_length = parent.exact_length;
+  child.loaded_length = parent.loaded_length;
+  child.usable_length = parent.usable_length;
+  child.ForgetMarksPastEnd();
   child.importance.assign(
       parent.importance.begin(),
       parent.importance.begin() + ImportanceUpTo(config_, parent, child.length));
@@ -201,6 +211,10 @@ void Pages::Commit(Sequence& seq, int64_t leaf) {
   };
   for (int64_t depth = 0; depth < std::ssize(path); ++depth) {
     if (path[depth] != depth) store_.CopyToken(slot(path[depth]), slot(depth));
+  }
+  if (seq.exact_length != kNoLimit && seq.exact_length > start) {  // the mark moves with its nodes
+    seq.exact_length =
+        start + (std::ranges::lower_bound(path, seq.exact_length - start) - path.begin());
   }
   seq.tree.Shrink(0);
   Truncate(seq, start + std::ssize(path));
@@ -221,10 +235,9 @@ Sequence Pages::Reuse(std::span<const int64_t> tokens, std::string_view salt) {
 
 void Pages::Publish(const Sequence& seq, std::span<const int64_t> tokens, std::string_view salt) {
   const int64_t size = config_.page_size;
-  const int64_t intact = seq.window.dropped > 0 ? seq.window.sinks : seq.committed();
   // Holding the chain keeps it from eviction meanwhile, and letting go marks it as just used.
   Sequence chain;
-  for (int64_t i = 0; i < std::min(intact, std::ssize(tokens)) / size; ++i) {
+  for (int64_t i = 0; i < std::min(seq.publishable(), std::ssize(tokens)) / size; ++i) {
     const PrefixKey key = {i == 0 ? kNoPage : chain.pages.back(), salt,
                            tokens.subspan(i * size, size)};
     const PageId found = pool_.Find(key);

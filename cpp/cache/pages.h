@@ -49,6 +49,7 @@ class Pages {
   // With no position, the child is all of the parent, and has its window however short it is.
   Sequence Fork(const Sequence& parent, std::optional<int64_t> position);
   void Commit(Sequence& seq, int64_t leaf);
+  void EndBlock(PageId page) { pool_.set_ends_block(page, true); }
 
   // A sequence on the cached pages that `tokens` starts with, leaving at least one token over.
   Sequence Reuse(std::span<const int64_t> tokens, std::string_view salt);

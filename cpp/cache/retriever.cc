@@ -167,6 +167,7 @@ void Retriever::ListPages(const Sequence& seq, PageChoice& choice) const {
 }
 
 void Retriever::AttendSparsely(int64_t layer, AttentionJob job, Sequence& seq) {
+  seq.MarkInexact(seq.length - 1);
   seq.choices.resize(config_.num_layers);
   PageChoice& choice = seq.choices[layer];
   if (num_replaced_ == replaced_.size()) replaced_.emplace_back();

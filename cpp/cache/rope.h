@@ -34,6 +34,10 @@ class Rotation {
     return false;
   }
 
+  // Whether a step of this many tokens turns otherwise than a single token does, as longrope's
+  // does. Like RotateItself, this ends the life of that call's earlier copies.
+  virtual bool TakesLongFactors(int64_t /*num_tokens*/) { return false; }
+
   RopeShape shape = {};
   double theta = 0;  // 0 if the frequencies were given one by one
   double scale = 1;
@@ -61,6 +65,9 @@ class Rope {
 
   RopeMode mode() const { return mode_; }
   Rotation& rotation() const { return *rotation_; }  // unless the mode is kNone
+  bool TakesLongFactors(int64_t num_tokens) const {
+    return rotation_ != nullptr && rotation_->TakesLongFactors(num_tokens);
+  }
 
   // Computed once for each step, and shared by its layers.
   TokenRope ForStep(uint64_t step, std::span<const int32_t> positions);

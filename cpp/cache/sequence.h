@@ -28,6 +28,8 @@ struct PageChoice {
   std::vector<float> shares;   // [query head]: of the attention mass, if it was measured
 };
 
+inline constexpr int64_t kNoLimit = INT64_MAX;
+
 struct Sequence {
   std::vector<PageId> pages;
   int64_t length = 0;          // tokens held; an *index* counts among these
@@ -36,6 +38,13 @@ struct Sequence {
   TokenTree tree;                 // the last tree.size() tokens
   std::vector<float> importance;  // [token, layer, query head]; missing tokens have none
   std::vector<PageChoice> choices;
+  bool popped = false;  // through TVM's protocol, since it last grew
+
+  // Tokens from this index on may differ from what the model would compute, so none is published.
+  int64_t exact_length = kNoLimit;
+  int64_t loaded_length = 0;  // up to here, tokens came from a snapshot or a store
+  // Loaded tokens from here on have turned out to be wrong, so that no step may follow them.
+  int64_t usable_length = kNoLimit;
 
   // Tokens from `awaited_from` on were reserved for data from elsewhere, which these layers lack.
   int64_t awaited_from = 0;
@@ -48,6 +57,19 @@ struct Sequence {
   const PageChoice* LastChoice(int64_t layer) const {
     const bool chose = !choices.empty() && length > 0 && choices[layer].read_length == length;
     return chose ? &choices[layer] : nullptr;
+  }
+  void MarkInexact(int64_t from) {
+    if (from < length) exact_length = std::min(exact_length, from);
+  }
+  // After the sequence has been cut.
+  void ForgetMarksPastEnd() {
+    if (exact_length >= length) exact_length = kNoLimit;
+    if (usable_length >= length) usable_length = kNoLimit;
+    loaded_length = std::min(loaded_length, length);
+  }
+  // How many leading tokens a later prompt may reuse.
+  int64_t publishable() const {
+    return std::min(exact_length, window.dropped > 0 ? window.sinks : committed());
   }
   int64_t committed() const { return length - tree.size(); }
   // Where a token lies among the slots of the sequence's pages.

@@ -75,6 +75,7 @@ SequenceEncoder::SequenceEncoder(const Pages& pages, const Sequence& seq, Snapsh
     : pages_(pages), seq_(seq), header_(std::move(header)) {
   const CacheConfig& config = pages.config();
   header_.storage = config.storage;
+  header_.exact_length = seq.exact_length;
   const Window& window = seq.window;
   if (!with_state && window.dropped > 0 && header_.end > window.sinks) {
     Fail(Error::kValue, "the window has dropped tokens from this range; save the whole sequence");

@@ -56,11 +56,12 @@ Dtype ReadType(const SnapshotReader& reader, const char* field, Dtype last = Dty
   reader.Refuse("has the unknown ", field, " ", Quote(reader.Text(field)));
 }
 
-// The fields that must be equal to the letter.
-Fields ExactFields(const CacheIdentity& identity) {
+// The fields that must be equal to the letter. A positive `window` replaces that of each layer.
+Fields ExactFields(const CacheIdentity& identity, int64_t window = 0) {
   const CacheConfig& config = identity.config;
-  const bool windows =
-      std::ranges::any_of(config.layer_windows, [](int64_t size) { return size > 0; });
+  std::vector<int64_t> windows = config.layer_windows;
+  for (int64_t& size : windows) size = size > 0 && window > 0 ? window : size;
+  if (std::ranges::count(windows, 0) == std::ssize(windows)) windows.clear();
   Fields fields = {{"content", "sequence"},
                    {"model_id", identity.model_id},
                    {"num_layers", NumberText(config.num_layers)},
@@ -69,7 +70,7 @@ Fields ExactFields(const CacheIdentity& identity) {
                    {"num_kv_heads", NumberText(config.num_kv_heads)},
                    {"head_dim", NumberText(config.head_dim)},
                    {"latent_dim", NumberText(config.latent_dim)},
-                   {"layer_windows", windows ? ListText(config.layer_windows) : "[]"},
+                   {"layer_windows", ListText(windows)},
                    {"dtype", DtypeName(config.dtype)},
                    {"rope_mode", RopeModeName(identity.rope.mode())}};
   if (identity.rope.mode() != RopeMode::kNone) {
@@ -80,7 +81,8 @@ Fields ExactFields(const CacheIdentity& identity) {
 }
 
 void CheckIdentity(const SnapshotReader& reader, const CacheIdentity& identity) {
-  for (const auto& [field, own] : ExactFields(identity)) {
+  const int64_t window = identity.late_window > 0 ? LayerWindowOf(reader) : 0;
+  for (const auto& [field, own] : ExactFields(identity, window)) {
     if (reader.Text(field) == own) continue;
     reader.Refuse("does not fit this cache: its ", field, " is ", Quote(reader.Text(field)),
                   ", but the cache's is ", Quote(own));
@@ -93,6 +95,15 @@ void CheckIdentity(const SnapshotReader& reader, const CacheIdentity& identity) 
     reader.Refuse("does not fit this cache: its rope_signature differs, so its RoPE has other ",
                   "frequencies, scaling or pairing");
   }
+}
+
+// A window changes nothing until a sequence outgrows it.
+void CheckLateWindow(const SnapshotReader& reader, int64_t tokens, int64_t window) {
+  const int64_t saved = LayerWindowOf(reader);
+  if (saved == 0 || saved == window || tokens <= std::min(saved, window)) return;
+  reader.Refuse("holds wrong keys for this model: its ", tokens, " tokens were computed with ",
+                "layer_windows of ", saved, ", but the model's window is ", window,
+                "; compute them again");
 }
 
 const char* SafetensorsType(Dtype type) {
@@ -128,7 +139,7 @@ Window ReadWindow(const SnapshotReader& reader, const SnapshotHeader& header) {
   if (!reader.manifest().metadata.contains("window_size")) return {};
   Window window;
   window.size = reader.Integer("window_size", 1, kMaxTokens);
-  window.sinks = reader.Integer("window_sinks", 0, window.size - 1);
+  window.sinks = reader.Integer("window_sinks", 0, window.size);
   window.dropped =
       reader.Integer("window_dropped", 0, header.end < window.sinks ? 0 : kMaxTokens - header.end);
   window.gap =
@@ -145,6 +156,17 @@ class RecordedRotation final : public Rotation {
 
 }  // namespace
 
+int64_t LayerWindowOf(const SnapshotReader& reader) {
+  const std::vector<int64_t> windows = ReadList<int64_t>(reader, "layer_windows");
+  return windows.empty() ? 0 : std::clamp<int64_t>(std::ranges::max(windows), 0, kMaxTokens);
+}
+
+int64_t CacheIdentity::DefaultWindowHoldsFor() const {
+  const int64_t by_default = late_window > 0 ? std::ranges::max(config.layer_windows) : 0;
+  return by_default == 0 || by_default == late_window ? kNoLimit
+                                                      : std::min(by_default, late_window);
+}
+
 std::string CacheIdentity::Text() const {
   std::string text = Concat(DtypeName(config.storage.k), ",", DtypeName(config.storage.v));
   for (const auto& [field, value] : ExactFields(*this))
@@ -159,7 +181,10 @@ std::string CacheIdentity::Text() const {
 Manifest SnapshotHeader::ToManifest(const CacheIdentity& identity) const {
   Manifest manifest;
   auto& fields = manifest.metadata;
-  for (const auto& [field, value] : ExactFields(identity)) fields[field] = value;
+  const bool by_default = end + window.dropped <= identity.DefaultWindowHoldsFor();
+  for (const auto& [field, value] : ExactFields(identity, by_default ? 0 : identity.late_window)) {
+    fields[field] = value;
+  }
   if (identity.rope.mode() != RopeMode::kNone) {
     fields["rope_signature"] = ListText(identity.rope.rotation().signature);
   }
@@ -175,6 +200,7 @@ Manifest SnapshotHeader::ToManifest(const CacheIdentity& identity) const {
     fields["window_dropped"] = NumberText(window.dropped);
     fields["window_gap"] = NumberText(window.gap);
   }
+  if (exact_length < end) fields["exact_length"] = NumberText(exact_length);
   if (tokens) {
     fields["tokens"] = ListText(*tokens);
     fields["salt"] = salt;
@@ -202,6 +228,12 @@ SnapshotHeader SnapshotHeader::Read(const SnapshotReader& reader, const CacheIde
   header.layer_begin = reader.Integer("layer_begin", 0, config.num_layers - 1);
   header.layer_end = reader.Integer("layer_end", header.layer_begin + 1, config.num_layers);
   header.window = ReadWindow(reader, header);
+  if (identity.late_window > 0) {
+    CheckLateWindow(reader, header.end + header.window.dropped, identity.late_window);
+  }
+  if (reader.manifest().metadata.contains("exact_length")) {
+    header.exact_length = reader.Integer("exact_length", 0, header.end);
+  }
   header.has_importance = reader.manifest().FindTensor("importance") != nullptr;
   if (reader.manifest().metadata.contains("tokens")) {
     header.tokens = ReadList<int64_t>(reader, "tokens");

@@ -13,7 +13,13 @@ struct CacheIdentity {
   const CacheConfig& config;
   const Rope& rope;
   std::string model_id;
+  // For a model that tells its layer window only after the cache is made: the size in force, in
+  // place of the default in config.layer_windows. Otherwise 0.
+  int64_t late_window = 0;
 
+  // Up to this many tokens, the keys are those that the default window gives too. Such tokens are
+  // stored under the default's name, so that caches agree on them before and after they are told.
+  int64_t DefaultWindowHoldsFor() const;
   // With the storage types, as one unambiguous text for the keys of a store.
   std::string Text() const;
 };
@@ -29,6 +35,7 @@ struct SnapshotHeader {
   // may remain after the sinks.
   Window window = {};
   bool has_importance = false;
+  int64_t exact_length = kNoLimit;                  // as in Sequence
   std::optional<std::vector<int64_t>> tokens = {};  // from `begin` on
   std::string salt = {};
 
@@ -45,6 +52,9 @@ struct SnapshotHeader {
   // Raises SnapshotError, naming the field, unless the snapshot fits this cache.
   static SnapshotHeader Read(const SnapshotReader& reader, const CacheIdentity& identity);
 };
+
+// The size that the snapshot's layers with a window had, or 0 if it has none.
+int64_t LayerWindowOf(const SnapshotReader& reader);
 
 // The settings of a cache that the snapshot fits, and that is just large enough.
 CacheConfig ConfigFor(const SnapshotReader& reader);

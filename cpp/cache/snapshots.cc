@@ -1,4 +1,5 @@
 // PagedKVCache: saving and loading. The cache is not locked meanwhile; only the sequence is taken.
+#include <tvm/ffi/container/tuple.h>
 #include <tvm/ffi/reflection/registry.h>
 
 #include "cache/functions.h"
@@ -35,11 +36,14 @@ void PagedKVCacheObj::Save(SeqId id, const SaveOptions& options,
                            const std::function<Sink&(int64_t bytes)>& open) {
   Lock lock(mutex_);
   Sequence& seq = Claim(lock, id);
-  CheckCommitted(id, seq);
+  if (!options.range || options.range->second > seq.committed()) CheckCommitted(id, seq);
   SnapshotHeader header = {.end = seq.length, .layer_end = config_.num_layers};
   if (options.range) {
     header.end = CheckRange("end", options.range->second, 0, seq.length);
     header.begin = CheckRange("start", options.range->first, 0, header.end);
+  }
+  if (options.range && options.tokens && header.end > seq.exact_length) {
+    Fail(Error::kValue, "these tokens are not exact, so no store may offer them");
   }
   if (options.tokens) {
     const int64_t seen = header.end - header.begin + (options.range ? 0 : seq.window.dropped);
@@ -48,13 +52,13 @@ void PagedKVCacheObj::Save(SeqId id, const SaveOptions& options,
     header.salt = options.salt;
   }
   const SequenceEncoder encoder(pages_, seq, std::move(header), /*with_state=*/!options.range);
-  SnapshotWriter writer(encoder.header().ToManifest({config_, rope_, model_id_}));
+  SnapshotWriter writer(encoder.header().ToManifest(Identity()));
   const Unlocked unlocked(*this, lock, {&seq, 0});
   encoder.Write(writer, open(writer.total_bytes()));
 }
 
 void PagedKVCacheObj::Decode(Lock& lock, Sequence& seq, SnapshotReader& reader,
-                             const SnapshotHeader& header) {
+                             const SnapshotHeader& header, const CacheIdentity& checked) {
   if (header.layer_end - header.layer_begin != config_.num_layers)
     reader.Refuse("holds only some of the layers");
   if (header.begin != seq.length || seq.window.dropped > 0) {
@@ -63,6 +67,9 @@ void PagedKVCacheObj::Decode(Lock& lock, Sequence& seq, SnapshotReader& reader,
   }
   Growth growth = {&seq, header.num_slots(), seq.length};
   if (growth.count > 0) pages_.Grow({&growth, 1}, Filling::kWhole);
+  seq.MarkInexact(header.exact_length);
+  if (checked.model_id != model_id_ || checked.late_window != late_window_) seq.MarkInexact(0);
+  seq.loaded_length = header.end;
   std::vector<float> importance;
   try {
     const Unlocked unlocked(*this, lock, growth);
@@ -83,26 +90,36 @@ void PagedKVCacheObj::Decode(Lock& lock, Sequence& seq, SnapshotReader& reader,
 }
 
 void PagedKVCacheObj::Load(SeqId id, SnapshotReader& reader) {
-  const std::string model = model_id();
-  const SnapshotHeader header = SnapshotHeader::Read(reader, {config_, rope_, model});
   Lock lock(mutex_);
+  CacheIdentity checked = Identity();
+  // A snapshot that was saved once the model had told its layer window is the better guess.
+  const int64_t saved_window = late_window_ > 0 && !told_window_ ? LayerWindowOf(reader) : 0;
+  const bool adopts = saved_window > 0 && checked.DefaultWindowHoldsFor() == kNoLimit &&
+                      saved_window != late_window_;
+  lock.unlock();
+  CacheIdentity fitting = checked;
+  if (adopts) fitting.late_window = saved_window;
+  const SnapshotHeader header = SnapshotHeader::Read(reader, fitting);
+  lock.lock();
   CheckUnused(id);
   Sequence& seq = sequences_[id];
   try {
     loading_.insert(id);
-    Decode(lock, seq, reader, header);
+    Decode(lock, seq, reader, header, checked);
   } catch (...) {
     loading_.erase(id);
     sequences_.erase(id);
     throw;
   }
   loading_.erase(id);
-  if (header.tokens && model == model_id_) pages_.Publish(seq, *header.tokens, header.salt);
+  if (adopts && !told_window_) ChangeLayerWindow(saved_window, &seq);
+  if (header.tokens) PublishPages(seq, *header.tokens, header.salt);
 }
 
 void PagedKVCacheObj::LoadMore(SeqId id, SnapshotReader& reader, std::optional<Ints> tokens,
                                std::string_view salt) {
-  const SnapshotHeader header = SnapshotHeader::Read(reader, identity());
+  const CacheIdentity checked = identity();
+  const SnapshotHeader header = SnapshotHeader::Read(reader, checked);
   if (tokens &&
       (!header.tokens || !std::ranges::equal(*header.tokens, *tokens) || header.salt != salt)) {
     reader.Refuse("holds other tokens or another salt than those asked for");
@@ -110,7 +127,7 @@ void PagedKVCacheObj::LoadMore(SeqId id, SnapshotReader& reader, std::optional<I
   Lock lock(mutex_);
   Sequence& seq = Claim(lock, id);
   CheckCommitted(id, seq);
-  Decode(lock, seq, reader, header);
+  Decode(lock, seq, reader, header, checked);
 }
 
 namespace {
@@ -161,7 +178,7 @@ OptionMap Describe(Text path) {
 PagedKVCache CacheFor(Text path) {
   const InputFile file(path);
   const SnapshotReader reader(file, Quote(path));
-  PagedKVCache cache(ffi::make_object<PagedKVCacheObj>(ConfigFor(reader), RopeFor(reader)));
+  PagedKVCache cache = MakeCache(ConfigFor(reader), RopeFor(reader));
   cache->set_model_id(reader.Text("model_id"));
   return cache;
 }
@@ -186,7 +203,11 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def("kvffi._snapshot.append", AppendRange)
       .def("kvffi._snapshot.describe", Describe)
       .def("kvffi._snapshot.cache_for", CacheFor)
-      .def("kvffi._snapshot.identity", [](Cache cache) { return cache->identity().Text(); });
+      .def("kvffi._snapshot.identity", [](Cache cache) { return cache->identity().Text(); })
+      .def("kvffi._snapshot.late_window", [](Cache cache) {
+        const CacheIdentity identity = cache->identity();
+        return ffi::Shape{identity.late_window, identity.DefaultWindowHoldsFor()};
+      });
 }
 
 }  // namespace kvffi

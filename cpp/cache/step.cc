@@ -7,7 +7,7 @@ const std::shared_ptr<const void>& ThisThread() {
   return token;
 }
 
-void Step::Plan(int64_t num_layers, bool count_dropped) {
+void Step::Plan(bool count_dropped) {
   trees.resize(growths.size());
   spans.clear();
   positions.clear();
@@ -29,7 +29,6 @@ void Step::Plan(int64_t num_layers, bool count_dropped) {
     }
     longest = std::max(longest, seq.length);
   }
-  appended.assign(num_layers, false);
 }
 
 void Step::Aim(int64_t window, Keys keys) {

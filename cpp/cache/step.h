@@ -19,7 +19,7 @@ struct Step {
   bool open = false;
   uint64_t serial = 0;
   int64_t scope = kNoScope;
-  std::weak_ptr<const void> owner;
+  std::weak_ptr<const void> owner;  // the thread that began it, or last ran one of its layers
 
   // For each sequence.
   std::vector<Growth> growths;
@@ -27,14 +27,13 @@ struct Step {
   std::vector<QuerySpan> spans;
 
   std::vector<int32_t> positions;  // for each new token
-  std::vector<bool> appended;      // for each layer
   int64_t longest = 0;             // sequence
 
   int64_t num_tokens() const { return std::ssize(positions); }
 
   // After the sequences and their trees have grown. With `count_dropped`, positions go on rising
   // as a window slides; otherwise they are indices.
-  void Plan(int64_t num_layers, bool count_dropped);
+  void Plan(bool count_dropped);
 
   // Points the spans at a layer: at its window, and at the keys to read.
   enum class Keys : uint8_t { kAll, kEarlier, kNew };

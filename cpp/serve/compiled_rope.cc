@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "kernels/dispatch.h"
 
@@ -85,6 +86,8 @@ class KernelRotation final : public Rotation {
       const TensorArg arg =
           TensorArg("the RoPE factors", *factors).OnCpu().Type(kFloat32).Contiguous();
       signature.insert(signature.end(), arg.data<float>(), arg.data<float>() + factors->numel());
+      const float* middle = arg.data<float>() + factors->numel() / 2;
+      if (!std::equal(arg.data<const float>(), middle, middle)) most_short_ = 1;
     }
   }
 
@@ -117,7 +120,28 @@ class KernelRotation final : public Rotation {
     return true;
   }
 
+  // The limit is compiled into the kernel. A probe costs as much as rotating that many tokens, so
+  // the search goes only as far as each question needs, and tries the powers of two first.
+  bool TakesLongFactors(int64_t num_tokens) override {
+    while (most_short_ < num_tokens && num_tokens < least_long_) {
+      int64_t count = std::midpoint(most_short_, least_long_);
+      if (least_long_ == INT64_MAX) count = 2 * most_short_;
+      if (least_long_ == 2 * most_short_) count = most_short_ + 1;
+      (TurnsLikeOneToken(count) ? most_short_ : least_long_) = count;
+    }
+    return num_tokens >= least_long_;
+  }
+
  private:
+  bool TurnsLikeOneToken(int64_t count) {
+    constexpr int32_t kFarPosition = 30011;
+    Row ones;
+    ones.fill(1);
+    const Row alone = RunOn(kFarPosition, ones);
+    const Row together = RunOn(kFarPosition, ones, count);
+    return std::memcmp(alone.data(), together.data(), kernel_.dim() * sizeof(float)) == 0;
+  }
+
   // 0 for the first channel of a pair and 1 for the second.
   int Half(int64_t d) const {
     return static_cast<int>(shape.interleaved ? d % 2 : d / (shape.dim / 2));
@@ -126,8 +150,8 @@ class KernelRotation final : public Rotation {
     return shape.interleaved ? d ^ 1 : (d + shape.dim / 2) % shape.dim;
   }
 
-  Row RunOn(int32_t position, const Row& row) {
-    kernel_.Prepare({&position, 1});
+  Row RunOn(int32_t position, const Row& row, int64_t count = 1) {
+    kernel_.Prepare(std::vector<int32_t>(count, position));
     kernel_.SetProbe(0, 0, row);
     kernel_.Run();
     return kernel_.Probed(0, 0);
@@ -215,6 +239,9 @@ class KernelRotation final : public Rotation {
 
   SplitKernel kernel_;
   bool has_table_ = false;
+  // Steps of up to the first count take the short factors, and from the second on the long ones.
+  int64_t most_short_ = INT64_MAX;
+  int64_t least_long_ = INT64_MAX;
 };
 
 }  // namespace

@@ -3,7 +3,10 @@
 #include <tvm/ffi/reflection/registry.h>
 
 #include "cache/settings.h"
+#include "kernels/dispatch.h"
 #include "serve/compiled_rope.h"
+#include "support/dtype.h"
+#include "support/log.h"
 
 namespace kvffi {
 namespace {
@@ -33,6 +36,22 @@ struct TvmSettingsObj : ffi::Object {
   TVM_FFI_DECLARE_OBJECT_INFO_FINAL("kvffi._TvmSettings", TvmSettingsObj, ffi::Object);
 };
 
+// What TVM assumes when its constructor is given no layer window.
+constexpr int64_t kDefaultLayerWindow = 1024;
+
+struct InstallSettings {
+  StorageSettings storage;
+  int64_t layer_window;
+};
+
+InstallSettings ReadInstallSettings(Options options) {
+  const InstallSettings settings = {
+      ReadStorageSettings(options),
+      CheckRange("layer_window", options.Get("layer_window", kDefaultLayerWindow), 1, kMaxTokens)};
+  options.RefuseUnknown();
+  return settings;
+}
+
 // Never destroyed, so that a model may still be loading while the process exits.
 struct Installation {
   std::mutex mutex;
@@ -43,20 +62,17 @@ struct Installation {
 // Returns the options that were in force, so that the caller can put them back.
 ffi::Optional<OptionMap> Install(ffi::Optional<OptionMap> options) {
   if (options.has_value()) {
-    Options checked(options.value());
-    ReadStorageSettings(checked);
-    checked.RefuseUnknown();
+    ReadInstallSettings(Options(options.value()));
     ffi::Function::GetGlobalRequired("kvffi.register_with_tvm")();  // or this would do nothing
   }
   const std::lock_guard lock(installation.mutex);
   return std::exchange(installation.options, std::move(options));
 }
 
-std::optional<StorageSettings> Installed() {
+std::optional<InstallSettings> Installed() {
   const std::lock_guard lock(installation.mutex);
   if (!installation.options.has_value()) return std::nullopt;
-  Options options(installation.options.value());
-  return ReadStorageSettings(options);
+  return ReadInstallSettings(Options(installation.options.value()));
 }
 
 // Disco gives a worker its rank but not its stage. Workers are dealt to stages in order.
@@ -73,16 +89,35 @@ int64_t StageOfThisWorker(int64_t num_stages) {
   return rank / (workers / num_stages);
 }
 
-// Returns whether kvffi has these kinds of layer.
-bool ReadLayers(ffi::PackedArgs args, int64_t layer_window, CacheConfig& config) {
+// Why kvffi cannot serve the model; empty if it can.
+std::string Obstacle(ffi::PackedArgs args) {
+  if ((args.size() != 28 && args.size() != 29) || args[kSizes].cast<ffi::Shape>().size() < 5) {
+    return "this TVM calls its constructor in a way that kvffi does not know; upgrade kvffi";
+  }
+  const DLDevice device = args[kScalar].cast<ffi::TensorView>().device();
+  if (!IsHost(device)) return Concat("the model runs on ", DeviceName(device), ", not on the CPU");
+  const auto kinds = args[kLayerKinds].cast<ffi::Shape>();
+  const auto count = [&](LayerKind kind) { return std::count(kinds.begin(), kinds.end(), kind); };
+  if (count(kLatent) == std::ssize(kinds)) return "";
+  if (count(kLatent) > 0) return "the model mixes MLA with other layers";
+  if (count(kFull) + count(kSliding) < std::ssize(kinds)) {
+    return "the model has linear attention, or another kind of layer that kvffi lacks";
+  }
+  const auto k_size = CheckRange("head_dim", args[kKeySize].cast<int64_t>(), 1, kMaxTokens);
+  const auto v_size = args[kValueSize].cast<int64_t>();
+  if (k_size != v_size)
+    return Concat("its keys have ", k_size, " channels and its values ", v_size);
+  if (k_size > kMaxHeadDim)
+    return Concat("its heads have ", k_size, " channels, over ", kMaxHeadDim);
+  return "";
+}
+
+void ReadLayers(ffi::PackedArgs args, int64_t layer_window, CacheConfig& config) {
   const auto stages = args[kStages].cast<ffi::Shape>();
   const auto kinds = args[kLayerKinds].cast<ffi::Shape>();
   const auto count = static_cast<int64_t>(kinds.size());
   const auto latent = std::count(kinds.begin(), kinds.end(), kLatent);
   const auto sliding = std::count(kinds.begin(), kinds.end(), kSliding);
-  if (latent != count && std::count(kinds.begin(), kinds.end(), kFull) + sliding != count)
-    return false;
-
   const int64_t num_stages = static_cast<int64_t>(stages.size()) - 1;
   const int64_t stage = StageOfThisWorker(CheckRange("the number of stages", num_stages, 1, count));
   config.first_layer = CheckRange("a stage's first layer", stages[stage], 0, count);
@@ -95,7 +130,6 @@ bool ReadLayers(ffi::PackedArgs args, int64_t layer_window, CacheConfig& config)
     config.layer_windows.push_back(
         slides ? CheckRange("the layer window", layer_window, 1, kMaxTokens) : 0);
   }
-  return true;
 }
 
 // A model without longrope passes a number or None.
@@ -122,6 +156,17 @@ Rope LocalRope(const CacheConfig& config, const Rope& rope) {
   return {RopeMode::kInline, MakeRotation(config.head_dim, rope.rotation().shape, 10000, 1, {})};
 }
 
+std::string Describe(const CacheConfig& config) {
+  const int64_t tokens = (config.num_pages - config.hidden_pages) * config.page_size;
+  const TileFormat storage = config.storage;
+  return Concat(config.num_layers, " layers, ", config.num_qo_heads, " query and ",
+                config.num_kv_heads, " KV heads of ", config.head_dim, ", stored as ",
+                DtypeName(storage.k),
+                storage.k == storage.v ? "" : Concat(",", DtypeName(storage.v)), ", ", tokens,
+                " tokens in up to ", CeilDiv(tokens * config.BytesPerToken(), 1 << 20), " MiB, ",
+                ActiveKernels().name, " kernels");
+}
+
 }  // namespace
 
 TvmSettings TvmSettings::Of(const PagedKVCache& cache) {
@@ -132,14 +177,18 @@ TvmSettings TvmSettings::Of(const PagedKVCache& cache) {
 }
 
 std::optional<PagedKVCache> CreateDropIn(ffi::PackedArgs args) {
-  const std::optional<StorageSettings> settings = Installed();
-  if (!settings || (args.size() != 28 && args.size() != 29)) return std::nullopt;
+  const std::optional<InstallSettings> settings = Installed();
+  if (!settings) return std::nullopt;
+  if (const std::string obstacle = Obstacle(args); !obstacle.empty()) {
+    Warn("kvffi leaves a KV cache to TVM: ", obstacle);
+    return std::nullopt;
+  }
   const auto scalar = args[kScalar].cast<ffi::TensorView>();
   const auto sizes = args[kSizes].cast<ffi::Shape>();
-  if (scalar.device().device_type != kDLCPU || sizes.size() < 5) return std::nullopt;
+  const bool has_layer_window = sizes.size() > 5;
 
   CacheConfig config;
-  if (!ReadLayers(args, sizes.size() > 5 ? sizes[5] : 1024, config)) return std::nullopt;
+  ReadLayers(args, has_layer_window ? sizes[5] : kDefaultLayerWindow, config);
   config.num_qo_heads = args[kQueryHeads].cast<int64_t>();
   config.num_kv_heads = config.latent() ? 1 : args[kKvHeads].cast<int64_t>();
   config.head_dim = args[kKeySize].cast<int64_t>();
@@ -152,18 +201,23 @@ std::optional<PagedKVCache> CreateDropIn(ffi::PackedArgs args) {
                            CheckRange("the batch size", sizes[0], 1, kMaxTokens),
                            CheckRange("the prefill chunk", sizes[2], 1, kMaxTokens),
                            sizes[4] != 0};
-  // TVM's allowance for windows, and a chunk more because ours slide when a step ends.
   if (tvm.sliding_window) {
-    config.num_pages += 2 * tvm.max_sequences + CeilDiv(tvm.prefill_chunk, config.page_size);
+    // A window here slides when a step ends, so the step's tokens need pages on top: a chunk, and a
+    // page for each sequence. After a pop, TVM also counts up to two pages as free that are not.
+    config.hidden_pages = CeilDiv(tvm.prefill_chunk, config.page_size) + 3 * tvm.max_sequences;
+    config.num_pages +=
+        2 * tvm.max_sequences + config.hidden_pages;  // the first is TVM's allowance
   }
-  settings->ApplyTo(config);
+  settings->storage.ApplyTo(config);
   config.Check();
 
   Rope rope = ReadRope(args, config, tvm);
   Rope local_rope = LocalRope(config, rope);
-  PagedKVCache cache(
-      ffi::make_object<PagedKVCacheObj>(std::move(config), std::move(rope), std::move(local_rope)));
+  PagedKVCache cache = MakeCache(config, std::move(rope), std::move(local_rope));
+  if (!has_layer_window && !config.layer_windows.empty())
+    cache->AwaitLayerWindow(settings->layer_window);
   cache->set_attachment("tvm", ffi::ObjectRef(ffi::make_object<TvmSettingsObj>(tvm)));
+  Log(LogLevel::kInfo, "kvffi took over a KV cache: " + Describe(config));
   return cache;
 }
 

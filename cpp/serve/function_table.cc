@@ -87,6 +87,7 @@ FunctionTable::FunctionTable(ffi::AnyView library, DLDevice device, ffi::String 
          shards * stages, " workers, but ",
          workers_->remote() ? Concat("it has ", workers_->count()) : "none was given");
   }
+  dispatches_ = stages > 1 && DispatchesStages(workers_->Fetch(library).cast<ffi::String>());
   if (workers_->remote()) model_ = workers_->Call("kvffi._worker.load_model", library, place());
 }
 
@@ -107,9 +108,11 @@ ffi::Function FunctionTable::SessionFunction(ffi::AnyView function) const {
 }
 
 ffi::Optional<ffi::Function> FunctionTable::FromModel(const std::string& name) {
-  if (!FindFunction(local_model_, name) && !FindFunction(local_model_, name + "_stage0")) {
-    return std::nullopt;
-  }
+  const bool has_entry = FindFunction(local_model_, name).has_value();
+  if (!has_entry && !FindFunction(local_model_, name + "_stage0")) return std::nullopt;
+  // MLC-LLM's stages each take only the arguments that they need, which the entry picks for them.
+  if (has_entry && dispatches_)
+    return SessionFunction(workers_->Call("kvffi._worker.entry", model_, name));
   return SessionFunction(workers_->Call("kvffi._worker.function", model_, name, shards_, place()));
 }
 

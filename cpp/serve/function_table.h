@@ -54,6 +54,7 @@ class FunctionTable : public ffi::Object {
   ffi::String config_;
   int64_t shards_;
   int64_t stages_;
+  bool dispatches_ = false;           // see DispatchesStages
   std::shared_ptr<Workers> workers_;  // shared with the functions that were handed out
   ffi::Module local_model_;
   ffi::String metadata_text_;

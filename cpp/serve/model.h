@@ -8,8 +8,11 @@
 
 namespace kvffi {
 
-// The virtual machine for a library's path or "system://prefix".
-ffi::Module LoadModel(const ffi::String& library, DLDevice device);
+// The virtual machine for a library's path or "system://prefix", on the worker of this rank.
+ffi::Module LoadModel(const ffi::String& library, DLDevice device, int64_t rank = 0);
+
+// Whether the library's entry functions choose a pipeline stage themselves, as MLC-LLM's do.
+bool DispatchesStages(const ffi::String& library);
 
 // One of its Relax functions or kernels.
 ffi::Optional<ffi::Function> FindFunction(const ffi::Module& model, const ffi::String& name);

@@ -9,6 +9,7 @@
 #include "kernels/dispatch.h"
 #include "serve/request_cache.h"
 #include "serve/tvm_hooks.h"
+#include "support/cores.h"
 #include "support/cuda.h"
 #include "support/tensor.h"
 #include "support/threads.h"
@@ -23,7 +24,7 @@ void RegisterWithTvm() {
   }
   static std::once_flag once;
   std::call_once(once, [] {
-    FindTvmThreadPool();
+    WatchTvmThreadPool();
     HookTvmCacheFunctions();
     for (const char* name :
          {"allocate_kv_cache", "reshape_and_cache", "reconstruct_from_cache", "copy_blocks",
@@ -68,6 +69,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
       .def("kvffi.register_with_tvm", RegisterWithTvm)
       .def("kvffi.build_info", BuildInfo)
+      .def("kvffi._usable_cores", UsableCores)
       .def("kvffi._before_python_exits", BeforePythonExits)
       .def("kvffi._choose_isa", [](const std::string& name) { ChooseKernels(name); });
 }

@@ -149,6 +149,7 @@ void Inbox::ForEachLayer(const PagedKVCache& cache, SeqId id, bool done, const V
 }
 
 void Inbox::Restart(const PagedKVCache& cache, SeqId id) {
+  exact_length_ = kNoLimit;
   ForEachLayer(cache, id, /*done=*/false,
                [&](const TokenRange& range) { filled_[range.layer] = range.begin; });
 }
@@ -175,6 +176,7 @@ void Inbox::Add(const PagedKVCache& cache, SeqId id, SnapshotReader& reader) {
     std::vector<float> no_importance;
     DecodeTokens(reader, header, pages, range.seq, no_importance);
     filled = header.end;
+    exact_length_ = std::min<int64_t>(exact_length_, header.exact_length);
   };
   cache->FillLayer(id, header.layer_begin, write, /*done=*/false);
 }
@@ -190,7 +192,7 @@ void Inbox::CheckComplete(const PagedKVCache& cache, SeqId id) {
 void Inbox::Finish(const PagedKVCache& cache, SeqId id) {
   CheckComplete(cache, id);
   ForEachLayer(cache, id, /*done=*/true, [](const TokenRange& /*range*/) {});
-  cache->FinishFill(id);
+  cache->FinishFill(id, exact_length_);
 }
 
 }  // namespace kvffi

@@ -76,6 +76,7 @@ class Inbox final : public HostLink {
   void ForEachLayer(const PagedKVCache& cache, SeqId id, bool done, const Visit& visit);
 
   std::vector<int64_t> filled_;  // for each layer, up to which token; with the cache locked
+  std::atomic<int64_t> exact_length_ = kNoLimit;  // the least that a part has stated
 };
 
 }  // namespace kvffi

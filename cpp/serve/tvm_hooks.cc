@@ -21,7 +21,6 @@ constexpr std::string_view kOurPrefix = "kvffi._builtin.";
 constexpr std::pair<const char*, const char*> kSynonyms[] = {
     {"kv_state_clear", "clear"},
     {"kv_state_remove_sequence", "remove_sequence"},
-    {"kv_state_popn", "pop"},
     {"attention_kv_cache_commit_accepted_token_tree_nodes", "commit"},
     {"attention_kv_cache_get_sequence_length", "length"},
     {"attention_kv_cache_get_query_positions", "query_positions"}};
@@ -64,10 +63,11 @@ void BeginForward(ffi::PackedArgs args, ffi::Any* /*result*/) {
 }
 
 void EnableWindow(Cache cache, int64_t id, int64_t size, int64_t sinks) {
-  // TVM accepts this call for a model with windows by layer, and then slides nothing.
-  if (cache->config().layer_windows.empty()) return cache->EnableWindow(id, size, sinks);
-  cache->Length(id);
+  if (cache->config().layer_windows.empty())
+    return cache->EnableWindow(id, size, sinks, Protocol::kTvm);
+  // In a model with windows by layer nothing slides, but this is how a host tells their size.
   CheckRange("sinks", sinks, 0, CheckRange("the window's size", size, 1, kMaxTokens) - 1);
+  cache->TellLayerWindow(id, size);
 }
 
 void CrossAttention(Cache cache, int64_t layer, double scale, TensorView q, TensorView out,
@@ -131,9 +131,11 @@ void RegisterState() {
   };
   alias("add_sequence", [](Cache cache, int64_t id) { cache->AddSequence(id); });
   alias("fork_sequence", [](Cache cache, int64_t parent, int64_t child, int64_t position) {
-    // Always by position: as in TVM, a child that lies within the sinks has no window.
-    cache->Fork(parent, child, position == -1 ? cache->Length(parent) : position);
+    cache->Fork(parent, child, position == -1 ? std::nullopt : std::optional(position),
+                Protocol::kTvm);
   });
+  alias("popn",
+        [](Cache cache, int64_t id, int64_t count) { cache->Pop(id, count, Protocol::kTvm); });
   alias("end_forward", [](Cache cache) { cache->EndForward(); });
   ffi::reflection::GlobalDef().def_packed("kvffi._builtin.kv_state_begin_forward", BeginForward);
 }
@@ -145,11 +147,8 @@ void RegisterAttention() {
   };
   alias("enable_sliding_window_for_seq", EnableWindow);
   alias("empty", [](Cache cache) { return cache->Stats().sequences == 0; });
-  alias("get_num_available_pages", [](Cache cache) {
-    const CacheStats stats = cache->Stats();
-    return stats.free_pages + stats.cached_pages;
-  });
-  alias("get_total_sequence_length", [](Cache cache) { return cache->Stats().tokens; });
+  alias("get_num_available_pages", [](Cache cache) { return cache->TvmAvailablePages(); });
+  alias("get_total_sequence_length", [](Cache cache) { return cache->TvmTotalLength(); });
   alias("attention_with_fused_qkv",
         [](Cache cache, int64_t layer, double scale, TensorView qkv, TensorView out) {
           cache->FusedAttention({LocalLayer(cache, layer), scale, {"qkv", qkv}, {"out", out}});

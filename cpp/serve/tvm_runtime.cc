@@ -8,7 +8,7 @@ namespace {
 
 // If neither kvffi nor TVM has CUDA, kvffi's error is the one that says what to do.
 bool IsOurs(DLDevice device) {
-  if (device.device_type != kDLCUDA) return device.device_type == kDLCPU;
+  if (device.device_type != kDLCUDA) return IsHost(device);
   return KvffiCudaApi() != nullptr || !ffi::Function::GetGlobal("device_api.cuda");
 }
 

@@ -21,18 +21,23 @@ int64_t RankOf(const Place& place) {
 }
 
 ffi::Module Load(const ffi::String& library, const Place& place) {
-  ffi::Module model = LoadModel(library, DeviceOf(place));
+  ffi::Module model = LoadModel(library, DeviceOf(place), RankOf(place));
   if (const auto init = model->GetFunction("cuda_graph_alloc_init", false)) (*init)();
   return model;
 }
 
+ffi::Function Entry(const ffi::Module& model, const ffi::String& name) {
+  const auto function = FindFunction(model, name);
+  if (!function) Fail(Error::kKey, "the model has no function ", Quote(std::string(name)));
+  return *function;
+}
+
+// This worker's stage's own form of the function, if it has one.
 ffi::Function FunctionOf(const ffi::Module& model, const ffi::String& name, int64_t shards,
                          const Place& place) {
   CheckRange("shards", shards, 1, INT32_MAX);
-  auto function = FindFunction(model, Concat(name, "_stage", RankOf(place) / shards));
-  if (!function) function = FindFunction(model, name);
-  if (!function) Fail(Error::kKey, "the model has no function ", Quote(std::string(name)));
-  return *function;
+  const auto function = FindFunction(model, Concat(name, "_stage", RankOf(place) / shards));
+  return function ? *function : Entry(model, name);
 }
 
 json::Array LoadParams(const ffi::Module& model, const std::string& folder, const Place& place) {
@@ -79,6 +84,7 @@ ffi::Any SendLastStageToWorker0(int64_t sender, ffi::AnyView value, ffi::Shape s
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
       .def("kvffi._worker.load_model", Load)
+      .def("kvffi._worker.entry", Entry)
       .def("kvffi._worker.function", FunctionOf)
       .def("kvffi._worker.load_params", LoadParams)
       .def("kvffi._worker.empty", Empty)

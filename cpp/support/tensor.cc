@@ -74,7 +74,7 @@ DLDataType ToDLDataType(Dtype type) {
 }
 
 std::string DeviceName(DLDevice device) {
-  if (device.device_type == kDLCPU) return "cpu";
+  if (IsHost(device)) return "cpu";
   if (device.device_type == kDLCUDA) return Concat("cuda:", device.device_id);
   return Concat("device type ", static_cast<int>(device.device_type));
 }
@@ -91,7 +91,7 @@ const TensorArg& TensorArg::On(DLDevice device) const {
   const DLDevice own = view_.device();
 
   const bool same = own.device_type == device.device_type && own.device_id == device.device_id;
-  if (device.device_type == kDLCPU ? !IsHost(own) : !same) {
+  if (IsHost(device) ? !IsHost(own) : !same) {
     Fail(Error::kValue, name_, " must be on ", DeviceName(device), ", but is on ", DeviceName(own));
   }
   return *this;

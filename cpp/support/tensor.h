@@ -25,9 +25,10 @@ inline constexpr DLDataType kFloat32 = {kDLFloat, 32, 1};
 // In an expected shape: a size that the caller is free to choose.
 inline constexpr int64_t kAnySize = -1;
 
-// Whether the CPU can read the device's memory.
+// Whether the device is the CPU's memory, pinned or not.
 inline bool IsHost(DLDevice device) {
-  return device.device_type == kDLCPU || device.device_type == kDLCUDAHost;
+  const DLDeviceType type = device.device_type;
+  return type == kDLCPU || type == kDLCUDAHost || type == kDLROCMHost;
 }
 
 DLDataType ToDLDataType(Dtype type);

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
+#include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 #include <unistd.h>
 
@@ -11,6 +12,7 @@
 #include <charconv>
 #include <chrono>
 #include <condition_variable>
+#include <csignal>
 #include <cstdlib>
 #include <exception>
 #include <mutex>
@@ -18,6 +20,7 @@
 #include <thread>
 #include <utility>
 
+#include "support/cores.h"
 #include "support/error.h"
 
 namespace kvffi {
@@ -80,7 +83,23 @@ class Pool {
   }
 
  private:
+  // A new thread has the cores and the signal mask of whichever caller came first. A worker serves
+  // all callers, and signals are the host's business.
+  static void DetachFromCaller() {
+    sigset_t signals;
+    sigfillset(&signals);
+    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGPROF}) sigdelset(&signals, fault);
+    pthread_sigmask(SIG_SETMASK, &signals, nullptr);
+#ifdef __linux__
+    cpu_set_t cores;
+    if (sched_getaffinity(getpid(), sizeof(cores), &cores) == 0) {
+      sched_setaffinity(0, sizeof(cores), &cores);
+    }
+#endif
+  }
+
   [[noreturn]] void Serve() {
+    DetachFromCaller();
     for (uint64_t seen = 0;;) {
       seen = AwaitLoop(seen);
       ++working_;
@@ -112,9 +131,19 @@ class Pool {
   std::atomic<int> sleeping_ = 0;
 };
 
-using TvmLaunch = int (*)(int (*task)(int, void*, void*), void* context, int num_tasks);
+// TVM's C interface for parallel code: TVMParallelGroupEnv and TVMBackendParallelLaunch.
+struct TvmTaskGroup {
+  void* barrier;
+  int32_t num_tasks;
+};
+using TvmTask = int (*)(int id, TvmTaskGroup* group, void* context);
+using TvmLaunch = int (*)(TvmTask task, void* context, int num_tasks);
 
 std::atomic<TvmLaunch> tvm_launch = nullptr;
+// TVM has a pool for each calling thread. Starting one pins that thread, and hangs the exit of a
+// forked child, so kvffi never does. Merely asking for a pool's size would start it.
+enum class TvmPool : uint8_t { kNotStarted, kSerial, kRunning };
+thread_local TvmPool tvm_pool = TvmPool::kNotStarted;
 std::atomic<Pool*> own_pool = nullptr;  // never freed: its workers outlive static destructors
 std::atomic<bool> forked = false;
 
@@ -124,12 +153,17 @@ std::atomic<bool> forked = false;
   own_pool = nullptr;
 });
 
-int64_t UsableCores() {
-#ifdef __linux__
-  cpu_set_t cores;
-  if (sched_getaffinity(getpid(), sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
-#endif
-  return std::max(1U, std::thread::hardware_concurrency());
+// What compiled models call in place of TVM's function.
+int LaunchForModel(TvmTask task, void* context, int num_tasks) {
+  if (tvm_pool == TvmPool::kNotStarted) {
+    const auto report = [](int id, TvmTaskGroup* group, void* pool) {
+      if (id > 0) return 0;
+      *static_cast<TvmPool*>(pool) = group->num_tasks > 1 ? TvmPool::kRunning : TvmPool::kSerial;
+      return 0;
+    };
+    tvm_launch.load()(report, &tvm_pool, /*num_tasks=*/0);
+  }
+  return tvm_launch.load()(task, context, num_tasks);
 }
 
 // 0 if the variable is unset or empty.
@@ -145,34 +179,30 @@ int64_t RequestedThreads(const char* variable) {
   return count;
 }
 
+// The count that the user has set for TVM, read as leniently as TVM reads it, or else 0.
+int64_t ThreadsSetForTvm() {
+  const char* value = std::getenv("TVM_NUM_THREADS");
+  if (value == nullptr) value = std::getenv("OMP_NUM_THREADS");
+  return value == nullptr ? 0 : std::clamp<int64_t>(std::strtol(value, nullptr, 10), 1, 4096);
+}
+
 int64_t OwnThreads() {
   static const int64_t threads = [] {
-    const int64_t requested = RequestedThreads("KVFFI_NUM_THREADS");
+    int64_t requested = RequestedThreads("KVFFI_NUM_THREADS");
+    if (requested == 0 && tvm_launch != nullptr) requested = ThreadsSetForTvm();
     return requested > 0 ? requested : UsableCores();
   }();
   return threads;
 }
 
-// Left to itself, TVM takes half the cores of an x86. Where that is one, it has no workers for ours
-// to compete with, and asking it would start its pool, which pins this thread to one core.
-bool TvmRunsSerially() {
-#if defined(__x86_64__)
-  static const bool few_cores = std::thread::hardware_concurrency() < 4;
-  return few_cores && std::getenv("TVM_NUM_THREADS") == nullptr &&
-         std::getenv("OMP_NUM_THREADS") == nullptr;
-#else
-  return false;
-#endif
-}
-
-// The size of TVM's pool for this thread, or 0 to use our own. TVM's workers spin, so a second pool
-// beside them is many times slower.
+// How many threads of TVM's pool to use from this thread, or 0 to use our own.
 int64_t TvmThreads() {
-  static const bool own = (FindTvmThreadPool(), RequestedThreads("KVFFI_NUM_THREADS") > 0);
-  if (own || forked || tvm_launch == nullptr || TvmRunsSerially()) return 0;
+  static const bool own = RequestedThreads("KVFFI_NUM_THREADS") > 0;
+  if (own || forked || tvm_pool != TvmPool::kRunning) return 0;
   static const auto* const size =
       new tvm::ffi::Function(tvm::ffi::Function::GetGlobalRequired("runtime.NumThreads"));
-  return (*size)().cast<int64_t>();
+  static const int64_t most = ThreadsSetForTvm() > 0 ? INT64_MAX : CpuQuota().value_or(INT64_MAX);
+  return std::min(most, (*size)().cast<int64_t>());
 }
 
 Pool& OwnPool() {
@@ -186,8 +216,13 @@ Pool& OwnPool() {
 
 }  // namespace
 
-void FindTvmThreadPool() {
+// A library gets the address of TVM's function when it is loaded, from the FFI's list of such
+// symbols, in which the last entry of a name wins.
+void WatchTvmThreadPool() {
   tvm_launch = reinterpret_cast<TvmLaunch>(dlsym(RTLD_DEFAULT, "TVMBackendParallelLaunch"));
+  if (tvm_launch == nullptr) return;
+  TVM_FFI_CHECK_SAFE_CALL(TVMFFIEnvModRegisterContextSymbol(
+      "__TVMBackendParallelLaunch", reinterpret_cast<void*>(LaunchForModel)));
 }
 
 OnThisThread::OnThisThread() : before_(std::exchange(inside_loop, true)) {}
@@ -206,7 +241,7 @@ void RunInParallel(int64_t count, void (*body)(const void*, int64_t), const void
   }
   Loop loop(count, body, context);
   if (const int64_t threads = TvmThreads(); threads > 0) {
-    const auto task = [](int /*id*/, void* /*group*/, void* shared) {
+    const auto task = [](int /*id*/, TvmTaskGroup* /*group*/, void* shared) {
       static_cast<Loop*>(shared)->Work();
       return 0;
     };

@@ -1,4 +1,5 @@
-// Parallel loops, on TVM's thread pool when TVM is loaded and on a small one of our own otherwise.
+// Parallel loops. They run on one small pool that the whole process shares, except on a thread
+// where a compiled model has started TVM's pool: its workers spin, so loops run there instead.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +9,8 @@ namespace kvffi {
 // How many threads a ParallelFor from this thread would use.
 int64_t NumThreads();
 
-// Looks for TVM's pool again; for when TVM was loaded after the first loop ran.
-void FindTvmThreadPool();
+// From now on, notices when a model that is loaded later starts TVM's pool. TVM must be loaded.
+void WatchTvmThreadPool();
 
 // While it lives, this thread's loops wake no other. For small work between waits, after each piece
 // of which TVM's workers would spin on cores that someone else could use.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import vllm
 from ._plugin import install, uninstall
-from .cache import CacheStats, PagedKVCache, merge_attention
+from .cache import CacheStats, PagedKVCache, caches, merge_attention
 from .draft import DraftTokenWorkspaceManager
 from .errors import CacheFullError, HandOffError, SnapshotError
 from .function_table import FunctionTable
@@ -36,6 +36,7 @@ __all__ = [
     "Store",
     "StoreError",
     "Transfer",
+    "caches",
     "disco",
     "install",
     "ktransformers",

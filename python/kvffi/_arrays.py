@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,12 +27,51 @@ class _WritableAlias:
         self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
 
 
+class _VersionedHeader(ctypes.Structure):
+    """The start of DLPack's `DLManagedTensorVersioned`."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+    )
+
+
+_READ_ONLY = 1  # among those flags
+_VERSIONED = b"dltensor_versioned"
+_capsule_is = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_header_of = ctypes.PYFUNCTYPE(ctypes.POINTER(_VersionedHeader), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _imported(name: str, array: Array) -> tuple[Array, bool]:
+    """Another library's array as an argument, and whether it is read-only.
+
+    The FFI asks for DLPack's older form, which has no such flag and which a read-only array refuses.
+    """
+    if not hasattr(array, "__dlpack__"):
+        raise TypeError(f"{name} must be an array with DLPack, but is {type(array).__name__}")
+    # PyTorch has no read-only tensors, and the FFI must see its own to follow its CUDA stream.
+    if isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return array, False
+    try:
+        capsule = array.__dlpack__(max_version=(1, 0))
+    except TypeError:  # a producer from before DLPack 1.0
+        return array, False
+    if _capsule_is(capsule, _VERSIONED) and _header_of(capsule, _VERSIONED)[0].flags & _READ_ONLY:
+        return tvm_ffi.from_dlpack(capsule), True
+    needs_stream = hasattr(array, "__dlpack_c_exchange_api__")
+    return array if needs_stream else tvm_ffi.from_dlpack(capsule), False
+
+
 def readable(name: str, array: Array) -> Array:
     """`array` as an argument that is only read. Nothing is copied."""
     if not isinstance(array, np.ndarray):
-        if not hasattr(array, "__dlpack__"):
-            raise TypeError(f"{name} must be an array with DLPack, but is {type(array).__name__}")
-        return array
+        return array if isinstance(array, tvm_ffi.Tensor) else _imported(name, array)[0]
     if array.dtype.kind in "fiu" and array.flags.writeable and array.dtype.isnative:
         return array
     is_bfloat16 = array.dtype.name == "bfloat16"
@@ -46,9 +87,15 @@ def readable(name: str, array: Array) -> Array:
 
 def writable(name: str, array: Array) -> Array:
     """`array` as an argument that is written in place."""
-    if isinstance(array, np.ndarray) and not array.flags.writeable:
+    if isinstance(array, np.ndarray):
+        argument, read_only = readable(name, array), not array.flags.writeable
+    elif isinstance(array, tvm_ffi.Tensor):
+        return array
+    else:
+        argument, read_only = _imported(name, array)
+    if read_only:
         raise ValueError(f"{name} is written to, but is a read-only array")
-    return readable(name, array)
+    return argument
 
 
 def check_several(name: str, arrays: object) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import functools
+import logging
 import os
 import sys
 from pathlib import Path
@@ -39,3 +40,4 @@ def get(name: str) -> tvm_ffi.Function:
 
 
 atexit.register(get("kvffi._before_python_exits"))
+tvm_ffi.register_global_func("kvffi._log", logging.getLogger("kvffi").log, override=True)

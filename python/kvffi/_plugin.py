@@ -8,6 +8,7 @@ import os
 from types import TracebackType
 
 from . import _ffi
+from ._numbers import maybe_integer
 from .settings import Retrieval, StorageType, storage_options
 
 
@@ -16,21 +17,28 @@ def load() -> None:
     _ffi.get("kvffi.register_with_tvm")()
     wanted = os.environ.get("KVFFI_INSTALL", "").strip().lower()
     if wanted in ("1", "true", "yes", "on"):
-        _set_installed(None, None)
+        _set_installed(None, None, None)
     elif wanted not in ("", "0", "false", "no", "off"):
         raise ValueError(f"KVFFI_INSTALL must be 1 or 0, but is {wanted!r}")
 
 
 def install(
-    *, kv_dtype: StorageType = None, retrieval: Retrieval | None = None
+    *,
+    kv_dtype: StorageType = None,
+    retrieval: Retrieval | None = None,
+    layer_window: int | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """From now on, CPU models compiled with TVM's paged cache get a `kvffi.PagedKVCache`.
 
-    The options are as for `PagedKVCache`. `kv_dtype` defaults to KVFFI_KV_DTYPE, if that is set.
     Used in a `with` statement, this lasts to the end of the block.
+
+    Args:
+        kv_dtype: As for `PagedKVCache`. It defaults to KVFFI_KV_DTYPE, if that is set.
+        retrieval: As for `PagedKVCache`.
+        layer_window: The window of a model's sliding layers, until the model or its host tells one.
     """
     importlib.import_module("tvm")
-    return _Restore(_set_installed(kv_dtype, retrieval))
+    return _Restore(_set_installed(kv_dtype, retrieval, layer_window))
 
 
 def uninstall() -> None:
@@ -38,10 +46,13 @@ def uninstall() -> None:
     _ffi.get("kvffi.install")(None)
 
 
-def _set_installed(kv_dtype: StorageType, retrieval: Retrieval | None) -> object:
+def _set_installed(
+    kv_dtype: StorageType, retrieval: Retrieval | None, layer_window: int | None
+) -> object:
     if kv_dtype is None:
         kv_dtype = os.environ.get("KVFFI_KV_DTYPE") or None
-    return _ffi.get("kvffi.install")(storage_options(kv_dtype, retrieval))
+    window = {"layer_window": maybe_integer("layer_window", layer_window)}
+    return _ffi.get("kvffi.install")(storage_options(kv_dtype, retrieval) | window)
 
 
 class _Restore(contextlib.AbstractContextManager[None]):

@@ -63,3 +63,9 @@ def cache_for(path: PathLike) -> PagedKVCache:
 def identity(cache: PagedKVCache) -> str:
     """The model id, geometry, storage types and RoPE as one text, for the keys of a store."""
     return str(_ffi.get("kvffi._snapshot.identity")(cache))
+
+
+def late_window(cache: PagedKVCache) -> tuple[int, int]:
+    """A layer window that `identity` leaves out, and after how many tokens it starts to matter."""
+    size, matters_after = _ffi.get("kvffi._snapshot.late_window")(cache)
+    return size, matters_after

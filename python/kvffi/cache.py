@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import os
@@ -11,7 +10,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import tvm_ffi
 
-from . import _ffi
+from . import _ffi, _steps
 from ._arrays import Array, DtypeLike, dtype_name, readable, result, writable
 from ._numbers import Integers, integer, integers, maybe_integer, maybe_integers
 from .settings import Retrieval, Rope, StorageType, rope_options, storage_options
@@ -107,7 +106,7 @@ class PagedKVCache(tvm_ffi.Object):
 
     @property
     def model_id(self) -> str:
-        """Names the weights. Changing it drops the cached prefixes."""
+        """Names the weights. After a change, no token computed before it is reused."""
         return str(_ffi.get("kvffi.cache.model_id")(self))
 
     @model_id.setter
@@ -158,7 +157,10 @@ class PagedKVCache(tvm_ffi.Object):
         _ffi.get("kvffi.cache.enable_window")(self, _id(seq_id), *window)
 
     def publish(self, seq_id: int, tokens: Integers, *, salt: str = "") -> None:
-        """Offers the full pages that `tokens` and the sequence both cover to later prompts."""
+        """Offers the full pages that `tokens` and the sequence both cover to later prompts.
+
+        Tokens that the model might compute otherwise are left out, with all that follow them.
+        """
         _ffi.get("kvffi.cache.publish")(self, _id(seq_id), integers("tokens", tokens), salt)
 
     def clear(self) -> None:
@@ -212,7 +214,7 @@ class PagedKVCache(tvm_ffi.Object):
 
     # Steps
 
-    @contextlib.contextmanager
+    @_steps.step
     def forward(
         self, seq_ids: Integers, lengths: Integers, *, tree: Integers | None = None
     ) -> Iterator[None]:
@@ -308,6 +310,11 @@ class PagedKVCache(tvm_ffi.Object):
         attend = _ffi.get("kvffi.cache.cross_attention")
         out, lse = attend(self, _layer(layer), readable("q", q), _scale(scale), bool(include_step))
         return result(out), result(lse)
+
+
+def caches() -> list[PagedKVCache]:
+    """The live caches of this process, oldest first, those that a host's models made included."""
+    return list(_ffi.get("kvffi.caches")())
 
 
 def merge_attention(out: Array, lse: Array, other_out: Array, other_lse: Array) -> None:

@@ -65,8 +65,7 @@ def test_the_same_random_calls_give_the_same_results(dtype, size, rope, window):
     call("empty")
     call("clear")
     call("empty")
-    extra_chunk = 256 // 16 if window else 0
-    assert hosts[0].get_num_available_pages() == hosts[1].get_num_available_pages() + extra_chunk
+    call("get_num_available_pages")
 
 
 def test_a_fork_at_the_end_has_no_window_if_that_is_within_the_sinks(rng):

@@ -104,7 +104,7 @@ def test_another_models_file_is_refused_by_field(rng, path, change, field):
         ("__metadata__", {"length": "2000000000"}, "not those that its metadata describes"),
         ("__metadata__", {"length": "-1"}, "length"),
         ("__metadata__", {"tokens": "[1,,2]", "salt": ""}, "tokens"),
-        ("__metadata__", {"window_size": "2", "window_sinks": "2"}, "window_sinks"),
+        ("__metadata__", {"window_size": "2", "window_sinks": "3"}, "window_sinks"),
         ("v", {"shape": [2**40] * 4}, "not described properly"),
         ("v", {"shape": [2**39], "data_offsets": [48, 48 + 2**40]}, "but it holds 96"),
         ("v", {"data_offsets": [0, 48]}, "overlap"),

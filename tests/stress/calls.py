@@ -324,7 +324,7 @@ TRANSFER = {
     "unpack": lambda w: (w.encoded(), "a part"),
 }
 OTHERS = {
-    **each("build_info register_with_tvm _worker.take_error", lambda w: ()),
+    **each("build_info caches register_with_tvm _usable_cores _worker.take_error", lambda w: ()),
     **each("gather_probs scatter_probs gather_hidden_states scatter_hidden_states", World.rows),
     **each("_snapshot.describe _snapshot.cache_for", lambda w: (w.file(),)),
     "install": lambda w: ({name: OPTIONS[name] for name in ("kv_dtype", "retrieval")},),
@@ -344,7 +344,10 @@ OTHERS = {
     "_scope.abort": lambda w: (w.scoped(), Free(5)),
     "_snapshot.encode": lambda w: (w.cache, 0, 16, 18, Free([1, 2]), ""),
     "_snapshot.append": lambda w: (w.cache, 1, w.encoded(), None, ""),
-    "_snapshot.identity": CACHE["clear"],
+    **each("_snapshot.identity _snapshot.late_window", CACHE["clear"]),
+    "_prefix.publish": CACHE["publish"],
+    "_prefix.may_reuse": lambda w: (w.cache, 40),
+    "_worker.entry": lambda w: (w.model(), "decode"),
     "_worker.empty": lambda w: ([Free(2), 3], FLOAT16, False, CPU),
     "_worker.load_model": lambda w: (w.library, CPU),
     "_worker.load_params": lambda w: (w.model(), w.folder, CPU),

@@ -96,7 +96,8 @@ def test_every_function_is_covered():
     rest = set(registered("kvffi.")) - set(
         registered(*SESSIONS_ONLY, *UNREPEATABLE, "kvffi._process_pool.")
     )
-    assert rest == {*CALLS, "kvffi._before_python_exits"}  # which takes nothing, and is final
+    # The first takes nothing and is final, and the second is Python's logger.
+    assert rest == {*CALLS, "kvffi._before_python_exits", "kvffi._log"}
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -44,6 +44,7 @@ def keep_working(seq):
     while True:
         work(seq, np.random.default_rng(seq))
 """
+ON_TVMS_POOL = "import tvm_cache; tvm_cache.start_tvms_pool()\n"
 
 # Its allocator can stay locked in the child of a fork, and it fails its own check when pthread_exit
 # unwinds a daemon thread.
@@ -53,7 +54,7 @@ not_under_asan = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(params=["", "import tvm\n"], ids=["own threads", "TVM's threads"])
+@pytest.fixture(params=["", ON_TVMS_POOL], ids=["own threads", "TVM's threads"])
 def run(request, tmp_path):
     def run_python(code):
         settings = {"PYTHONWARNINGS": "ignore", "TVM_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}

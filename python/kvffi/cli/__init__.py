@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise KeyboardInterrupt
 
     log, handler = logging.getLogger("kvffi"), logging.StreamHandler()
-    log.setLevel(logging.INFO)
+    logging.getLogger("kvffi.llm").setLevel(logging.INFO)  # says when it compiles or converts
     log.addHandler(handler)
     previous = signal.signal(signal.SIGINT, interrupt)
     try:

@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable
 from fractions import Fraction
 
+from .. import _ffi
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -87,7 +89,7 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
         "--threads",
         type=whole_number(1, 1024),
         metavar="N",
-        help="default: TVM_NUM_THREADS, or every usable core",
+        help="default: TVM_NUM_THREADS, or every core that affinity and the CPU quota allow",
     )
 
 
@@ -122,6 +124,4 @@ def use_threads(count: int | None, workers: int = 1) -> None:
 
 
 def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return int(_ffi.get("kvffi._usable_cores")())

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import _ffi
+from .. import _ffi, _steps
 from .._numbers import Integers, integers, maybe_integers
 from ..cache import CacheStats, PagedKVCache
 from ..errors import SnapshotError
@@ -186,7 +186,7 @@ class ShardedCache:
         """Keep the path to one leaf of each sequence's tree."""
         self._run("commit", integers("seq_ids", seq_ids), integers("leaves", leaves))
 
-    @contextlib.contextmanager
+    @_steps.step
     def forward(
         self, seq_ids: Integers, lengths: Integers, *, tree: Integers | None = None
     ) -> Iterator[None]:
@@ -198,8 +198,8 @@ class ShardedCache:
         with self._turn:
             if self._stepping:
                 raise RuntimeError("this thread already has an open forward step; end it first")
-            self._stepping = True
             try:
+                self._stepping = True
                 self._run("step", "begin", *batch, maybe_integers("tree", tree))
                 yield
                 self._run("step", "end")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from tvm_ffi import Shape
 
+from .._steps import step
 from ..function_table import FunctionTable
 
 
@@ -33,7 +33,7 @@ class BuiltinCache:
         """Drop a sequence's last tokens."""
         self._table["kv_state_popn"](self._state, sequence, count)
 
-    @contextmanager
+    @step
     def forward(
         self, sequences: Sequence[int], lengths: Sequence[int], *, tree: Sequence[int] | None = None
     ) -> Iterator[None]:
@@ -41,8 +41,8 @@ class BuiltinCache:
         if tree is not None:
             raise ValueError("TVM's own cache cannot run a tree of tokens on a CPU")
         shapes = Shape(tuple(sequences)), Shape(tuple(lengths))
-        self._table["kv_state_begin_forward"](self._state, *shapes)
         try:
+            self._table["kv_state_begin_forward"](self._state, *shapes)
             yield
         finally:
             self._table["kv_state_end_forward"](self._state)

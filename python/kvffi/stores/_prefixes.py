@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 
-from .. import _snapshot
+from .. import _ffi, _snapshot
 from .._numbers import Integers, check_seconds, integer, integers
 from ..cache import PagedKVCache, check_cache
 from ..errors import CacheFullError, SnapshotError
@@ -77,6 +77,8 @@ class PrefixStore:
         """Starts a sequence on its longest prefix, in memory or stored, and returns its length."""
         seq_id, prompt = integer("seq_id", seq_id), integers("tokens", tokens)
         keys = self._keys(prompt[:-1], salt)  # sampling needs the last token's logits
+        if not _ffi.get("kvffi._prefix.may_reuse")(self._cache, len(prompt)):
+            keys = []
         in_memory = self._cache.add_sequence(seq_id, tokens=prompt, salt=salt)
         if in_memory >= len(keys) * CHUNK_TOKENS:
             return in_memory
@@ -101,8 +103,9 @@ class PrefixStore:
     def publish(self, seq_id: int, tokens: Integers, *, salt: str = "") -> None:
         """Publishes in memory, and stores the whole chunks that the store lacks."""
         seq_id, prompt = integer("seq_id", seq_id), integers("tokens", tokens)
-        keys = self._keys(prompt[: self._cache.length(seq_id)], salt)
-        self._cache.publish(seq_id, prompt, salt=salt)
+        self._keys([], salt)  # refuses before anything is published
+        reusable = _ffi.get("kvffi._prefix.publish")(self._cache, seq_id, prompt, salt)
+        keys = self._keys(prompt[:reusable], salt)
         with self._forgiving("write") as courier:
             if courier:
                 self._save(courier, seq_id, prompt, keys)
@@ -118,8 +121,11 @@ class PrefixStore:
             raise ValueError("a store needs the cache's model_id, to keep models apart; set it")
         root = ["kvffi prefix 1", CHUNK_TOKENS, _snapshot.identity(self._cache), salt]
         digest, keys = hashlib.sha256(json.dumps(root).encode()).digest(), []
+        window, matters_after = _snapshot.late_window(self._cache)
         for start in range(0, len(tokens) - CHUNK_TOKENS + 1, CHUNK_TOKENS):
             chunk = struct.pack(f"<{CHUNK_TOKENS}q", *tokens[start : start + CHUNK_TOKENS])
+            if start + CHUNK_TOKENS > matters_after:
+                chunk += struct.pack("<q", window)
             digest = hashlib.sha256(digest + chunk).digest()
             keys.append(f"prefix:{digest.hex()}")
         return keys
@@ -166,7 +172,7 @@ class PrefixStore:
             try:
                 # The key as the salt ties an entry to its place, and keeps the real salt out of it.
                 data = _snapshot.encode(self._cache, seq_id, start, end, tokens=tokens, salt=key)
-            except ValueError:  # a sliding window has dropped some of these tokens
+            except ValueError:  # another thread has since slid, cut or outdated these tokens
                 continue
             writing = courier.send(put, key, data)
             courier.moved(len(data))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import tvm_ffi
 
 from .._arrays import Array, check_several, device_or_cpu
 from .._numbers import check_seconds, integer
+from .._steps import step
 from ..cache import PagedKVCache
 from ..request_cache import (
     Key,
@@ -85,7 +85,7 @@ class Transfer:
         check_several("tensors", tensors)
         send_tensors(self._channel(key), tensors, start, extras, self._ttl)
 
-    @contextlib.contextmanager
+    @step
     def send(
         self, key: Key, cache: PagedKVCache, seq_id: int, *, length: int, start: int = 0
     ) -> Iterator[dict[str, Array]]:
