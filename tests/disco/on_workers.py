@@ -50,3 +50,8 @@ def weights_held(params):
 @register
 def new_cache():
     return make_cache()
+
+
+@register
+def listed(*values):
+    return json.dumps({"listed": values})

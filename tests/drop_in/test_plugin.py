@@ -115,12 +115,40 @@ except ValueError as error:
     assert variable in run_python(code, **{variable: "lots"})
 
 
-def test_other_devices_are_left_to_tvm():
+def test_a_takeover_is_logged_and_its_cache_listed(caplog):
+    with caplog.at_level("INFO", "kvffi"):
+        create()
+        assert not caplog.records
+        with kvffi.install(kv_dtype="q8"):
+            cache = create()
+    (record,) = caplog.records
+    kernels = _ffi.get("kvffi.build_info")()["isa"]
+    for part in ("2 layers", "4 query and 2 KV heads of 64", "q8", "1040 tokens", "MiB", kernels):
+        assert part in record.getMessage()
+    assert (record.name, record.levelname) == ("kvffi", "INFO")
+    assert kvffi.caches()[-1].same_as(cache)
+    cache.model_id = "listed"
+    del cache
+    assert "listed" not in [cache.model_id for cache in kvffi.caches()]
+
+
+def test_unlike_keys_and_values_are_left_to_tvm(caplog):
+    args = tvm_cache.arguments()
+    args[5] = 32
+    with kvffi.install():
+        assert not isinstance(create(args), kvffi.PagedKVCache)
+    assert caplog.messages == [
+        "kvffi leaves a KV cache to TVM: its keys have 64 channels and its values 32"
+    ]
+
+
+def test_other_devices_are_left_to_tvm(caplog):
     """With no such device here, reaching TVM's constructor shows as its error."""
     args = tvm_cache.arguments()
     args[12] = tvm.runtime.from_dlpack(OnAnotherDevice())
     with kvffi.install(), pytest.raises(Exception, match="(?i)opencl"):
         create(args)
+    assert "not on the CPU" in caplog.text
 
 
 class OnAnotherDevice:
