@@ -85,8 +85,7 @@ class Host:
         with kvffi.install(**options):
             if not ours:
                 kvffi.uninstall()
-            with zeroed_allocations():
-                self.cache = tvm.get_global_func(CREATE)(*args)
+            self.cache = tvm.get_global_func(CREATE)(*args)
         assert isinstance(self.cache, kvffi.PagedKVCache) == ours
         self.size, self.dtype = args[4], str(args[12].dtype)
 

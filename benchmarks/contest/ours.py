@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import numpy as np
-import tvm  # first, so that kvffi runs on TVM's threads as it does under a model
+import tvm
 import tvm_ffi
 
 import kvffi
@@ -16,8 +17,18 @@ THETA = 10000.0
 TOLERANCES = {"float16": 2e-3, "q8": 0.02, "q4": 0.18}
 
 
+@functools.cache
+def _start_tvms_pool() -> None:
+    """Runs a compiled parallel loop, after which kvffi uses TVM's threads, as under a model."""
+    out = tvm.te.compute((64,), lambda i: i)
+    schedule = tvm.s_tir.Schedule(tvm.te.create_prim_func([out]))
+    schedule.parallel(schedule.get_loops(schedule.get_sblock("compute"))[0])
+    tvm.tirx.build(schedule.mod, target="llvm").main(tvm.runtime.empty((64,), out.dtype))
+
+
 def paged_cache(problem: Problem, kv_dtype: str) -> Runner:
     """Whole steps of a PagedKVCache: begin, then split, RoPE, append and attend, then end."""
+    _start_tvms_pool()
     work = problem.work
     kv_bytes = _new_cache(problem, kv_dtype, 1).stats().bytes_per_token * work.batch * work.context
     layers = problem.layers(kv_bytes)
@@ -62,6 +73,7 @@ def vllm_layout(problem: Problem) -> Runner:
     shape, work = problem.shape, problem.work
     if work.new > 1:
         raise UnsupportedError
+    _start_tvms_pool()
     layers = problem.layers(problem.kv_bytes(2))
     tables = problem.shuffled_pages(PAGE)
     slots = (tables[..., None] * PAGE + np.arange(PAGE, dtype=np.int32)).reshape(work.batch, -1)

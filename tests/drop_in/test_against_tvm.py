@@ -84,7 +84,8 @@ def test_a_fork_at_the_end_has_no_window_if_that_is_within_the_sinks(rng):
 @needs_tvm_27
 @pytest.mark.parametrize(("rope", "window"), [(1, False), (1, True)])
 def test_windows_by_layer(rng, rope, window):
-    hosts = both(rope=rope, window=window, kinds=(0, 3))
+    with tvm_cache.zeroed_allocations():
+        hosts = both(rope=rope, window=window, kinds=(0, 3))
     for host in hosts:
         host.add_sequence(0)
         host.enable_sliding_window_for_seq(0, 24, 0)
