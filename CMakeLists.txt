@@ -42,30 +42,29 @@ if(KVFFI_SANITIZE STREQUAL "thread")
     "-D__atomic_fetch_sub(at,n,order)=__atomic_fetch_sub(at,n,__ATOMIC_ACQ_REL)")
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS
-  cpp/support/*.cc cpp/kernels/*.cc cpp/attention/*.cc cpp/vllm/*.cc cpp/cache/*.cc cpp/serve/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/*.cc)
+list(FILTER sources EXCLUDE REGEX "/cpp/backend/cpu/kernels/[^/]*$")
 add_library(kvffi SHARED ${sources})
 target_link_libraries(kvffi PRIVATE kvffi_options tvm_ffi::shared Threads::Threads ${CMAKE_DL_LIBS})
 
 if(KVFFI_SANITIZE)  # halves the time of these builds; clang-tidy could not read it in the usual one
   target_precompile_headers(kvffi PRIVATE <tvm/ffi/tvm_ffi.h> <algorithm> <map> <mutex> <span>)
-  set_source_files_properties(cpp/kernels/quantize.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+  set_source_files_properties(cpp/backend/cpu/quantize.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
 # These are mostly the FFI's templates, which take twice as long to optimize for speed.
-file(GLOB glue cpp/*/functions.cc cpp/cache/snapshots.cc cpp/serve/*.cc)
-list(FILTER glue EXCLUDE REGEX "/(compiled_rope|draft_functions|tvm_checkpoint|weights)\\.cc$")
+file(GLOB glue cpp/*/*functions.cc cpp/transfer/*.cc cpp/tvm/*.cc cpp/tvm/vllm/functions.cc cpp/host/*.cc)
+list(FILTER glue EXCLUDE REGEX "/(compiled_rope|draft_functions|checkpoint|weights)\\.cc$")
 set_source_files_properties(${glue} PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-Os>")
 
 # Quantized bytes must not depend on whether the processor fuses multiplies and adds.
-set_source_files_properties(cpp/kernels/quantize.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(cpp/backend/cpu/quantize.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 # One kernel source, built for each instruction set and chosen at run time.
 function(kvffi_add_kernels isa)
-  string(TOUPPER ${isa} upper)
-  add_library(kvffi_${isa} OBJECT cpp/kernels/isa/table.cc)
+  add_library(kvffi_${isa} OBJECT cpp/backend/cpu/kernels/table.cc)
   target_link_libraries(kvffi_${isa} PRIVATE kvffi_options)
-  target_compile_definitions(kvffi_${isa} PRIVATE KVFFI_ISA=${isa} KVFFI_ISA_${upper})
+  target_compile_definitions(kvffi_${isa} PRIVATE KVFFI_ISA=${isa})
   target_compile_options(kvffi_${isa} PRIVATE ${kernel_optimization} -ffp-contract=fast ${ARGN})
   target_link_libraries(kvffi PRIVATE kvffi_${isa})
 endfunction()
@@ -95,7 +94,7 @@ if(cuda_choice)
     enable_language(CUDA)
   endif()
   if(CMAKE_CUDA_COMPILER_ID STREQUAL "NVIDIA" AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
-    add_subdirectory(cpp/cuda)
+    add_subdirectory(cpp/backend/cuda)
   elseif(cuda_choice STREQUAL "AUTO")
     message(STATUS "No nvcc 12 or later: building without CUDA")
   else()

@@ -1,12 +1,13 @@
 """Attention in float64 NumPy, and small helpers that many tests share."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import kvffi
-from kvffi import _arrays
+from kvffi import _arrays, _ffi
 
 DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 TOLERANCE = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5}
@@ -72,9 +73,15 @@ def relative_error(got, want):
     return np.linalg.norm(wide(got) - want) / np.linalg.norm(want)
 
 
-def make_cache(**options):
-    """A small cache; any option can be overridden."""
+def make_cache(groups=None, **options):
+    """A small cache; any option can be overridden. `groups` deals its layers to that many pools."""
     sizes = {"num_layers": 2, "num_qo_heads": 4, "num_kv_heads": 2, "head_dim": 32}
+    if groups:
+        construct = _ffi.construct
+        with mock.patch.object(
+            _ffi, "construct", lambda *args: construct(*args[:2], args[2] | {"_num_groups": groups})
+        ):
+            return make_cache(**options)
     return kvffi.PagedKVCache(**{**sizes, "max_tokens": 1024, **options})
 
 

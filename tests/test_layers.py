@@ -7,15 +7,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-CPP = {
-    "support": set(),
-    "kernels": {"support"},
-    "attention": {"support", "kernels"},
-    "cuda": {"support"},
-    "vllm": {"support", "kernels", "attention", "cuda"},
-    "cache": {"support", "kernels", "attention"},
-    "serve": {"support", "kernels", "attention", "cache"},
-}
+# Each may use those before it.
+CPP = ["support", "format", "paging", "backend", "cache", "snapshot", "transfer", "tvm", "host"]
 # What is not listed is the core, which uses none of these.
 PYTHON = {
     "stores": set(),
@@ -28,8 +21,17 @@ PYTHON = {
 EXTRAS = {"valkey", "mpi4py", "huggingface_hub", "jinja2", "safetensors", "tokenizers"}
 
 
-def includes(path):
-    return re.findall(r'^#include [<"](.+)[>"]', path.read_text("utf-8"), re.MULTILINE)
+def includes(path, opening='"'):
+    return re.findall(rf'^#include {opening}(.+)[>"]', path.read_text("utf-8"), re.MULTILINE)
+
+
+def reached_from(paths):
+    """These files, and all of ours that they include, however indirectly."""
+    waiting, seen = set(paths), set()
+    while waiting:
+        seen.add(path := waiting.pop())
+        waiting |= {ROOT / "cpp" / name for name in includes(path)} - seen
+    return seen
 
 
 def sources(layer):
@@ -56,18 +58,21 @@ def test_every_folder_has_a_place():
 @pytest.mark.parametrize("layer", CPP)
 def test_includes(layer):
     for path in sources(layer):
-        names = includes(path)
-        assert {name.split("/")[0] for name in names} & set(CPP) <= CPP[layer] | {layer}, path
-        assert not [name for name in names if re.match("tvm/(?!ffi/)", name)], path
+        used = {name.split("/")[0] for name in includes(path)}
+        assert used <= set(CPP[: CPP.index(layer) + 1]), path
+        assert not [name for name in includes(path, "<") if re.match("tvm/(?!ffi/)", name)], path
 
 
-def test_kernels_know_nothing_of_the_ffi():
-    waiting, seen = sources("kernels"), set()
-    while waiting:
-        seen.add(path := waiting.pop())
-        assert not [name for name in includes(path) if name.startswith("tvm/")], path
-        ours = {ROOT / "cpp" / name for name in includes(path) if name.split("/")[0] in CPP}
-        waiting += ours - seen
+@pytest.mark.parametrize("layer", ["format", "paging", "backend/cpu"])
+def test_pages_and_kernels_know_nothing_of_the_ffi(layer):
+    for path in reached_from(sources(layer)):
+        assert not [name for name in includes(path, "<") if name.startswith("tvm/")], path
+
+
+def test_only_the_backend_can_find_a_pages_bytes():
+    outside = [path for layer in CPP if layer != "backend" for path in sources(layer)]
+    store = ROOT / "cpp/backend/cpu/tile_store.h"
+    assert store in reached_from(sources("backend")) and store not in reached_from(outside)
 
 
 def test_imports():

@@ -1,7 +1,5 @@
 """TVM's own cache and kvffi's, made from the same arguments and driven by the same calls."""
 
-import contextlib
-import ctypes
 import functools
 import inspect
 from unittest import mock
@@ -65,17 +63,6 @@ def arguments(dtype="float32", size=64, rope=NO_ROPE, window=False, kinds=(0, 0)
     args[0] = Shape([*(sizes or args[0][:4]), int(window), *args[0][5:]])
     args[6], args[8] = Shape(kinds), rope
     return args
-
-
-@contextlib.contextmanager
-def zeroed_allocations():
-    """TVM's kernels multiply memory that was never written by zero, so an old NaN would show."""
-    perturb, mallopt = -6, ctypes.CDLL(None).mallopt  # new memory gets this byte's complement
-    mallopt(perturb, 0xFF)
-    try:
-        yield
-    finally:
-        mallopt(perturb, 0)
 
 
 class Host:

@@ -2,12 +2,13 @@
 #include "cache/functions.h"
 
 #include <tvm/ffi/container/tuple.h>
-#include <tvm/ffi/reflection/registry.h>
 
 #include <cmath>
 
+#include "backend/cpu/attention.h"
 #include "cache/settings.h"
-#include "support/dtype.h"
+#include "format/type_names.h"
+#include "support/registry.h"
 
 namespace kvffi {
 namespace {
@@ -15,24 +16,18 @@ namespace {
 using ffi::Shape;
 using ffi::Tensor;
 using ffi::TensorView;
-using MaybeTensor = const ffi::Optional<TensorView>&;
 using Pair = ffi::Tuple<Tensor, Tensor>;
-
-std::optional<TensorArg> OptionalArg(const char* name, MaybeTensor tensor) {
-  if (!tensor.has_value()) return std::nullopt;
-  return TensorArg(name, tensor.value());
-}
 
 PagedKVCache Create(const OptionMap& map) {
   Options options(map);
   CacheConfig config = ReadCacheConfig(options);
-  Rope rope = ReadRope(options, config.head_dim);
-  if (config.latent() && rope.mode() != RopeMode::kNone) {
+  config.rope = ReadRope(options, config.head_dim);
+  if (config.latent() && config.rope.mode != RopeMode::kNone) {
     Fail(Error::kValue, "an MLA cache takes no rope; rotate the positional channels beforehand");
   }
   const auto model_id = options.Get<std::string>("model_id", "");
   options.RefuseUnknown();
-  PagedKVCache cache = MakeCache(std::move(config), std::move(rope));
+  PagedKVCache cache = MakeCache(std::move(config));
   cache->set_model_id(model_id);
   return cache;
 }
@@ -107,9 +102,8 @@ struct PartialCall {
 
 Pair CrossAttention(Cache cache, int64_t layer, TensorView q, ffi::Optional<double> scale,
                     bool include_step) {
-  using Scope = PagedKVCacheObj::Scope;
   const PartialCall part(cache, layer, q, scale, cache->config().v_dim());
-  cache->CrossAttention(part.call, include_step ? Scope::kAll : Scope::kEarlier);
+  cache->CrossAttention(part.call, include_step ? StoredKeys::kAll : StoredKeys::kEarlier);
   return Pair(part.out, part.lse);
 }
 
@@ -122,7 +116,7 @@ Pair SelfAttention(Cache cache, int64_t layer, TensorView q, TensorView k, Tenso
 }
 
 void RegisterSequences() {
-  ffi::reflection::GlobalDef()
+  GlobalDef()
       .def("kvffi.cache.add_sequence",
            [](Cache cache, int64_t id, const ffi::Optional<Shape>& tokens, Text salt) {
              return cache->AddSequence(id, AsInts(tokens), salt);
@@ -149,53 +143,35 @@ void RegisterSequences() {
            })
       .def("kvffi.cache.clear", [](Cache cache) { cache->Clear(); })
       .def("kvffi.cache.contains", [](Cache cache, int64_t id) { return cache->Contains(id); })
-      .def("kvffi.cache.length", [](Cache cache, int64_t id) { return cache->Length(id); })
-      .def("kvffi.cache.importance",
-           [](Cache cache, int64_t id) { return ffi::Any(cache->Importance(id)); })
-      .def("kvffi.cache.set_importance",
-           [](Cache cache, int64_t id, MaybeTensor values) {
-             cache->SetImportance(id, OptionalArg("importance", values));
-           })
-      .def("kvffi.cache.read",
-           [](Cache cache, int64_t id, int64_t start, ffi::Optional<int64_t> end) {
-             const auto [k, v] = cache->Read(id, start, AsOptional(end));
-             return Pair(k, v);
-           })
-      .def("kvffi.cache.write", [](Cache cache, int64_t id, TensorView k, MaybeTensor v) {
-        cache->Write(id, {"k", k}, OptionalArg("v", v));
-      });
+      .def("kvffi.cache.length", [](Cache cache, int64_t id) { return cache->Length(id); });
 }
 
 void BeginForward(Cache cache, const Shape& ids, const Shape& lengths,
-                  const ffi::Optional<Shape>& tree, int64_t scope) {
-  cache->BeginForward(AsInts(ids), AsInts(lengths), AsInts(tree), scope);
+                  const ffi::Optional<Shape>& tree, int64_t ticket) {
+  cache->BeginForward(AsInts(ids), AsInts(lengths), AsInts(tree), ticket);
 }
 
-void EndForward(Cache cache, int64_t scope) {
-  if (!cache->EndForward(scope)) Fail(Error::kRuntime, "there is no open forward step to end");
+void EndForward(Cache cache, int64_t ticket) {
+  if (!cache->EndForward(ticket)) Fail(Error::kRuntime, "there is no open forward step to end");
 }
 
 void RegisterSteps() {
-  ffi::reflection::GlobalDef()
+  GlobalDef()
       .def("kvffi.cache.begin_forward",
            [](Cache cache, const Shape& ids, const Shape& lengths,
               const ffi::Optional<Shape>& tree) {
-             BeginForward(cache, ids, lengths, tree, kNoScope);
+             BeginForward(cache, ids, lengths, tree, kNoTicket);
            })
-      .def("kvffi.cache.end_forward", [](Cache cache) { EndForward(cache, kNoScope); })
+      .def("kvffi.cache.end_forward", [](Cache cache) { EndForward(cache, kNoTicket); })
       .def("kvffi.cache.abort_forward", [](Cache cache) { cache->AbortForward(); })
-      // The same for Python's `with`, whose steps have a scope.
-      .def("kvffi._scope.begin", BeginForward)
-      .def("kvffi._scope.end", EndForward)
-      .def("kvffi._scope.abort", [](Cache cache, int64_t scope) { cache->AbortForward(scope); })
+      // The same for Python's `with`, whose steps have a ticket.
+      .def("kvffi._step.begin", BeginForward)
+      .def("kvffi._step.end", EndForward)
+      .def("kvffi._step.abort", [](Cache cache, int64_t ticket) { cache->AbortForward(ticket); })
       .def("kvffi.cache.commit",
            [](Cache cache, const Shape& ids, const Shape& leaves) {
              cache->Commit(AsInts(ids), AsInts(leaves));
            })
-      .def("kvffi.cache.chosen_pages",
-           [](Cache cache, int64_t id, int64_t layer) { return cache->ChosenPages(id, layer); })
-      .def("kvffi.cache.attention_share",
-           [](Cache cache, int64_t id) { return cache->AttentionShare(id); })
       .def("kvffi.cache.query_positions", [](Cache cache) { return cache->QueryPositions(); })
       .def("kvffi.cache.attention", Attention)
       .def("kvffi.cache.cross_attention", CrossAttention)
@@ -229,11 +205,11 @@ void MergeAttention(TensorView out, TensorView lse, TensorView other_out, Tensor
 
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::ObjectDef<PagedKVCacheObj>();  // NOLINT(bugprone-unused-raii)
-  ffi::reflection::GlobalDef()
+  GlobalDef()
       .def("kvffi.cache.create", Create)
       .def("kvffi.cache.config", Config)
       .def("kvffi.cache.stats", Stats)
-      .def("kvffi.cache.model_id", [](Cache cache) { return cache->model_id(); })
+      .def("kvffi.cache.model_id", [](Cache cache) { return cache->identity().model_id; })
       .def("kvffi.cache.set_model_id", [](Cache cache, Text id) { cache->set_model_id(id); })
       .def("kvffi.merge_attention", MergeAttention)
       .def("kvffi._bytes_per_token", BytesPerToken);

@@ -7,6 +7,12 @@ namespace kvffi {
 
 using Cache = const PagedKVCache&;
 using Text = const std::string&;
+using MaybeTensor = const ffi::Optional<ffi::TensorView>&;
+
+inline std::optional<TensorArg> OptionalArg(const char* name, MaybeTensor tensor) {
+  if (!tensor.has_value()) return std::nullopt;
+  return TensorArg(name, tensor.value());
+}
 
 inline Ints AsInts(const ffi::Shape& values) { return {values.data(), values.size()}; }
 

@@ -1,181 +1,179 @@
 // PagedKVCache: what a layer does within a step.
 #include <cmath>
 
-#include "cache/key_sources.h"
 #include "cache/paged_kv_cache.h"
-#include "cache/retriever.h"
-#include "support/threads.h"
 
 namespace kvffi {
 namespace {
 
-float CheckScale(double scale) {
-  if (std::isfinite(static_cast<float>(scale))) return static_cast<float>(scale);
-  Fail(Error::kValue, "scale must be finite, but is ", scale);
+// Raises unless a step is open that this thread may run.
+Step& JoinStep(CacheState& cache, const char* what) {
+  if (cache.step && cache.step->IsOwnedHere()) return *cache.step;
+  if (!cache.step || cache.step->ticket() != kNoTicket) {
+    Fail(Error::kRuntime, what, " needs an open forward step on this thread; begin one first");
+  }
+  cache.step->OwnHere();
+  return *cache.step;
 }
+
+// One call on one layer: locks the cache, checks tensors against the step, and notes what ran.
+class LayerCall {
+ public:
+  LayerCall(CacheState& cache, const char* what, int64_t layer)
+      : lock_(cache.Lock()),
+        cache_(cache),
+        step_(JoinStep(cache, what)),
+        layer_(CheckRange("layer", layer, 0, cache.config.num_layers - 1)) {}
+
+  const LayerShape& shape() const { return cache_.config.shape(layer_); }
+  int64_t num_tokens() const { return step_.plan().num_tokens(); }
+  bool appended() const { return step_.layers().appended(layer_); }
+  bool decodes() const { return num_tokens() == std::ssize(step_.plan().sequences); }
+
+  const TensorArg& Check(const TensorArg& rows, int64_t tokens, int64_t heads, int64_t dim) const {
+    return rows.On(cache_.backend->device()).Type(shape().dtype).Shape({tokens, heads, dim});
+  }
+  HeadRows Rows(const TensorArg& rows, int64_t heads, int64_t dim) const {
+    return HeadRows::Of(Check(rows, num_tokens(), heads, dim).ContiguousRows());
+  }
+  HeadRows Keys(const TensorArg& k) const {
+    return Rows(k, shape().num_kv_heads, shape().head_dim);
+  }
+  HeadRows Values(const std::optional<TensorArg>& v) const {
+    if (v.has_value() == shape().latent()) {
+      Fail(Error::kType, v ? "v must be None: in an MLA cache, values are part of the keys"
+                           : "v must be a tensor, but is None");
+    }
+    return v ? Keys(*v) : HeadRows{};
+  }
+
+  AttentionArgs Args(double scale, HeadRows q, HeadRows out) const {
+    if (!std::isfinite(static_cast<float>(scale))) {
+      Fail(Error::kValue, "scale must be finite, but is ", scale);
+    }
+    return {layer_, cache_.identity.WindowOf(layer_), static_cast<float>(scale), q, out};
+  }
+  AttentionArgs Args(const AttentionCall& call, int64_t k_dim, int64_t v_dim) const {
+    const HeadRows q = Rows(call.q, shape().num_qo_heads, k_dim);
+    AttentionArgs args = Args(call.scale, q, Rows(call.out, shape().num_qo_heads, v_dim));
+    call.out.Writable().ApartOrSame(call.q);
+    if (call.lse) {
+      call.lse->On(cache_.backend->device()).Type(kFloat32);
+      call.lse->Shape({num_tokens(), shape().num_qo_heads}).Contiguous();
+      args.lse = call.lse->Apart(call.q).Apart(call.out).data<float>();
+    }
+    return args;
+  }
+
+  void Append(HeadRows k, HeadRows v) const {
+    CheckNotAppended();
+    cache_.backend->Append(layer_, k, v);
+    NoteAppend();
+  }
+
+  void AppendAndAttend(const AttentionArgs& args, HeadRows k, HeadRows v) const {
+    CheckNotAppended();
+    // Only keys with longrope's short factors are published, and only such prompts reuse any.
+    if (cache_.config.RopeOf(layer_).TakesLongFactors(num_tokens())) step_.MarkInexact();
+    cache_.backend->AppendAndAttend(args, k, v);
+    NoteAttention(/*over_stored=*/true, /*over_step=*/true);
+    NoteAppend();
+  }
+
+  void NoteAttention(bool over_stored, bool over_step) const {
+    step_.layers().NoteAttention(layer_, over_stored, over_step);
+    if (!over_stored || !over_step || !cache_.config.retrieval) return;
+    for (size_t i = 0; i < step_.size(); ++i) {
+      const SequencePlan& seq = step_.plan().sequences[i];
+      if (cache_.config.ReadsSparsely(layer_, seq)) step_.sequence(i).MarkInexact(seq.first_index);
+    }
+  }
+
+ private:
+  void CheckNotAppended() const {
+    if (!appended()) return;
+    Fail(Error::kRuntime, "layer ", layer_, " has already run in this step; end the step first");
+  }
+
+  void NoteAppend() const {
+    step_.layers().NoteAppend(layer_);
+    for (size_t i = 0; i < step_.size(); ++i) {
+      if (const auto& listener = step_.sequence(i).listener) listener->OnAppend();
+    }
+  }
+
+  const CacheLock lock_;
+  CacheState& cache_;
+  Step& step_;
+  const int64_t layer_;
+};
 
 }  // namespace
 
-void PagedKVCacheObj::CheckLayer(const char* what, int64_t layer) {
-  JoinStep(what);
-  CheckRange("layer", layer, 0, config_.num_layers - 1);
-}
-
-HeadRows PagedKVCacheObj::CheckRows(const TensorArg& rows, int64_t heads, int64_t dim) const {
-  return HeadRows::Of(
-      rows.OnCpu().Type(config_.dtype).Shape({step_.num_tokens(), heads, dim}).ContiguousRows());
-}
-
-HeadRows PagedKVCacheObj::CheckValues(const std::optional<TensorArg>& v) const {
-  if (v.has_value() == config_.latent()) {
-    Fail(Error::kType, v ? "v must be None: in an MLA cache, values are part of the keys"
-                         : "v must be a tensor, but is None");
-  }
-  return v ? CheckRows(*v, config_.num_kv_heads, config_.head_dim) : HeadRows{};
-}
-
-AttentionJob PagedKVCacheObj::JobFor(double scale, int64_t heads, int64_t k_dim,
-                                     int64_t v_dim) const {
-  return {.spans = step_.spans,
-          .num_heads = heads,
-          .group = config_.num_qo_heads / heads,
-          .k_dim = k_dim,
-          .v_dim = v_dim,
-          .scale = CheckScale(scale),
-          .q = {}};
-}
-
-AttentionJob PagedKVCacheObj::CheckCall(const AttentionCall& call, int64_t heads, int64_t k_dim,
-                                        int64_t v_dim) const {
-  AttentionJob job = JobFor(call.scale, heads, k_dim, v_dim);
-  job.q = CheckRows(call.q, config_.num_qo_heads, k_dim);
-  job.out = CheckRows(call.out, config_.num_qo_heads, v_dim);
-  call.out.Writable().ApartOrSame(call.q);
-  if (call.lse) {
-    call.lse->OnCpu().Type(kFloat32).Shape({step_.num_tokens(), config_.num_qo_heads}).Contiguous();
-    job.lse = call.lse->Apart(call.q).Apart(call.out).data<float>();
-  }
-  return job;
-}
-
-Rope& PagedKVCacheObj::RopeOf(int64_t layer) {
-  return config_.window(layer) > 0 && local_rope_.mode() != RopeMode::kNone ? local_rope_ : rope_;
-}
-
-void PagedKVCacheObj::MarkAppended(int64_t layer) {
-  layer_use_.NoteAppend(layer);
-  for (const Growth& growth : step_.growths) {
-    if (growth.seq->link) growth.seq->link->Appended(pages_, *growth.seq, layer);
-  }
-}
-
-void PagedKVCacheObj::AppendRows(int64_t layer, HeadRows k, HeadRows v, TokenRope rope) {
-  if (layer_use_.appended(layer)) {
-    Fail(Error::kRuntime, "layer ", layer, " has already run in this step; end the step first");
-  }
-  // A large batch of short appends is spread by sequence, and a long append by tokens.
-  const auto count = std::ssize(step_.spans);
-  const int64_t grain = step_.num_tokens() < kTileTokens * count ? 8 : count;
-  ParallelRanges(count, grain, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const Growth& growth = step_.growths[i];
-      const int64_t token = step_.spans[i].first_token;
-      WriteLayer(pages_, {*growth.seq, layer, growth.old_length, growth.seq->length}, k.from(token),
-                 v.from(token), rope.from(token));
-    }
-  });
-}
-
-void PagedKVCacheObj::AttendStored(int64_t layer, AttentionJob job, Step::Keys keys) {
-  Rope& rope = RopeOf(layer);
-  if (rope.mode() == RopeMode::kInline) job.rope = rope.ForStep(step_.serial, step_.positions);
-  step_.Aim(WindowOf(layer), keys);
-  layer_use_.NoteAttention(layer, /*over_stored=*/true, /*over_step=*/keys == Step::Keys::kAll);
-  if (retriever_ && keys == Step::Keys::kAll) return retriever_->Attend(layer, job, step_.growths);
-  RunAttention(job, PagedKeys(pages_, layer, rope.ForKeys(step_.longest)));
-}
-
-void PagedKVCacheObj::AppendAndAttend(int64_t layer, AttentionJob job, HeadRows k, HeadRows v) {
-  Rope& rope = RopeOf(layer);
-  // Only keys with the short factors are published, and only prompts that take those reuse any.
-  if (rope.TakesLongFactors(step_.num_tokens())) MarkStepInexact();
-  if (rope.mode() == RopeMode::kNormal &&
-      !rope.rotation().RotateItself(step_.positions, job.q, k)) {
-    job.rope = rope.ForStep(step_.serial, step_.positions);
-  }
-  AppendRows(layer, k, v, job.rope);
-  AttendStored(layer, job, Step::Keys::kAll);
-  MarkAppended(layer);
+ffi::Tensor PagedKVCacheObj::QueryPositions() {
+  const CacheLock lock = state_.Lock();
+  const StepPlan& plan = JoinStep(state_, "asking for query positions").plan();
+  ffi::Tensor positions = EmptyTensor({plan.num_tokens()}, kInt32);
+  std::ranges::copy(plan.positions, static_cast<int32_t*>(positions.data_ptr()));
+  return positions;
 }
 
 void PagedKVCacheObj::Attention(const AttentionCall& call, const TensorArg& k,
                                 const std::optional<TensorArg>& v) {
-  const Lock lock(mutex_);
-  CheckLayer("attention", call.layer);
-  const AttentionJob job = CheckCall(call, config_.num_kv_heads, config_.head_dim, config_.v_dim());
-  const HeadRows keys = CheckRows(k, config_.num_kv_heads, config_.head_dim);
-  AppendAndAttend(call.layer, job, keys, CheckValues(v));
+  const LayerCall layer(state_, "attention", call.layer);
+  const AttentionArgs args = layer.Args(call, layer.shape().head_dim, layer.shape().v_dim());
+  const HeadRows keys = layer.Keys(k);
+  layer.AppendAndAttend(args, keys, layer.Values(v));
 }
 
 void PagedKVCacheObj::FusedAttention(const AttentionCall& call) {
-  const Lock lock(mutex_);
-  CheckLayer("attention", call.layer);
-  if (config_.latent()) Fail(Error::kValue, "an MLA cache has no fused attention");
-  const int64_t heads = config_.num_qo_heads;
-  const int64_t dim = config_.head_dim;
-  call.q.OnCpu().Type(config_.dtype).Shape({kAnySize, heads + 2 * config_.num_kv_heads, dim});
-  CheckRange("the number of rows in qkv", call.q.size(0), step_.num_tokens(), INT64_MAX);
-  call.out.OnCpu().Type(config_.dtype).Shape({call.q.size(0), heads, dim});
-  call.out.Writable().ApartOrSame(call.q);
-  AttentionJob job = JobFor(call.scale, config_.num_kv_heads, dim, dim);
-  job.q = HeadRows::Of(call.q.ContiguousRows());
-  job.out = HeadRows::Of(call.out.ContiguousRows());
-  AppendAndAttend(call.layer, job, job.q.from(0, heads),
-                  job.q.from(0, heads + config_.num_kv_heads));
+  const LayerCall layer(state_, "attention", call.layer);
+  if (layer.shape().latent()) Fail(Error::kValue, "an MLA cache has no fused attention");
+  const int64_t heads = layer.shape().num_qo_heads;
+  const int64_t kv_heads = layer.shape().num_kv_heads;
+  layer.Check(call.q, kAnySize, heads + 2 * kv_heads, layer.shape().head_dim);
+  CheckRange("the number of rows in qkv", call.q.size(0), layer.num_tokens(), INT64_MAX);
+  layer.Check(call.out, call.q.size(0), heads, layer.shape().head_dim)
+      .Writable()
+      .ApartOrSame(call.q);
+  const HeadRows qkv = HeadRows::Of(call.q.ContiguousRows());
+  layer.AppendAndAttend(layer.Args(call.scale, qkv, HeadRows::Of(call.out.ContiguousRows())),
+                        qkv.from(0, heads), qkv.from(0, heads + kv_heads));
 }
 
 void PagedKVCacheObj::Append(int64_t layer, const TensorArg& k, const std::optional<TensorArg>& v) {
-  const Lock lock(mutex_);
-  CheckLayer("appending", layer);
-  const HeadRows keys = CheckRows(k, config_.num_kv_heads, config_.head_dim);
-  AppendRows(layer, keys, CheckValues(v), {});
-  MarkAppended(layer);
+  const LayerCall call(state_, "appending", layer);
+  const HeadRows keys = call.Keys(k);
+  call.Append(keys, call.Values(v));
 }
 
-void PagedKVCacheObj::CrossAttention(const AttentionCall& call, Scope scope) {
-  const Lock lock(mutex_);
-  CheckLayer("attention", call.layer);
-  const AttentionJob job = CheckCall(call, config_.num_kv_heads, config_.head_dim, config_.v_dim());
-  const bool appended = layer_use_.appended(call.layer);
-  if (scope == Scope::kAll && !appended) {
+void PagedKVCacheObj::CrossAttention(const AttentionCall& call, StoredKeys keys) {
+  const LayerCall layer(state_, "attention", call.layer);
+  const AttentionArgs args = layer.Args(call, layer.shape().head_dim, layer.shape().v_dim());
+  if (keys == StoredKeys::kAll && !layer.appended()) {
     Fail(Error::kRuntime, "layer ", call.layer,
          " has not appended this step's tokens; run it first");
   }
-  const bool decodes = step_.num_tokens() == std::ssize(step_.spans);
-  const bool all = scope == Scope::kAll || (scope == Scope::kAsTvm && decodes && appended);
-  AttendStored(call.layer, job, all ? Step::Keys::kAll : Step::Keys::kEarlier);
+  const bool with_step = keys == StoredKeys::kAll || (keys == StoredKeys::kAllIfDecoding &&
+                                                      layer.decodes() && layer.appended());
+  state_.backend->Attend(args, with_step);
+  layer.NoteAttention(/*over_stored=*/true, with_step);
 }
 
 void PagedKVCacheObj::SelfAttention(const AttentionCall& call, const TensorArg& k,
                                     const TensorArg& v) {
-  const Lock lock(mutex_);
-  CheckLayer("attention", call.layer);
-  Rope& rope = RopeOf(call.layer);
-  const bool rotates = rope.mode() == RopeMode::kInline && !config_.latent();
-  const HeadRows keys = CheckRows(k, kAnySize, rotates ? config_.head_dim : kAnySize);
-  const HeadRows values = CheckRows(v, k.size(1), kAnySize);
-  const LooseKeys::Sizes sizes = {k.size(1), CheckRange("the size of k", k.size(2), 1, kMaxDim),
-                                  CheckRange("the size of v", v.size(2), 1, kMaxDim)};
-  if (sizes.num_heads == 0 || config_.num_qo_heads % sizes.num_heads != 0) {
-    Fail(Error::kValue, "k has ", sizes.num_heads, " heads, which must divide the ",
-         config_.num_qo_heads, " query heads");
+  const LayerCall layer(state_, "attention", call.layer);
+  const bool rotates = config().RopeOf(call.layer).mode == RopeMode::kInline;
+  const UnstoredKeys keys = {layer.Rows(k, kAnySize, rotates ? layer.shape().head_dim : kAnySize),
+                             layer.Rows(v, k.size(1), kAnySize), k.size(1),
+                             CheckRange("the size of k", k.size(2), 1, kMaxDim),
+                             CheckRange("the size of v", v.size(2), 1, kMaxDim)};
+  if (keys.num_heads == 0 || layer.shape().num_qo_heads % keys.num_heads != 0) {
+    Fail(Error::kValue, "k has ", keys.num_heads, " heads, which must divide the ",
+         layer.shape().num_qo_heads, " query heads");
   }
-  AttentionJob job = CheckCall(call, sizes.num_heads, sizes.k_dim, sizes.v_dim);
-  if (rotates) job.rope = rope.ForStep(step_.serial, step_.positions);
-  step_.Aim(WindowOf(call.layer), Step::Keys::kNew);
-  layer_use_.NoteAttention(call.layer, /*over_stored=*/false, /*over_step=*/true);
-  RunAttention(job, LooseKeys(job.spans, sizes, keys, values,
-                              rotates ? rope.ForKeys(step_.longest) : KeyRope{}));
+  state_.backend->AttendUnstored(layer.Args(call, keys.k_dim, keys.v_dim), keys);
+  layer.NoteAttention(/*over_stored=*/false, /*over_step=*/true);
 }
 
 }  // namespace kvffi

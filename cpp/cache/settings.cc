@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "support/dtype.h"
+#include "format/type_names.h"
 
 namespace kvffi {
 namespace {
@@ -83,6 +83,7 @@ CacheConfig ReadCacheConfig(Options& options) {
     config.layer_windows.assign(windows->begin(), windows->end());
   }
   config.constant_prefix_hash = options.Get("_constant_prefix_hash", false);
+  config.num_groups = options.Get("_num_groups", config.num_groups);
   ReadStorageSettings(options).ApplyTo(config);
   config.Check();
   return config;

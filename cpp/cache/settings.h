@@ -1,8 +1,8 @@
 // Turns named options into the settings of a cache.
 #pragma once
 
-#include "cache/config.h"
-#include "cache/rope.h"
+#include "backend/config.h"
+#include "backend/rope.h"
 #include "support/options.h"
 
 namespace kvffi {

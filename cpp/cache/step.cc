@@ -1,41 +1,89 @@
 #include "cache/step.h"
 
-namespace kvffi {
+#include "cache/state.h"
 
-const std::shared_ptr<const void>& ThisThread() {
+namespace kvffi {
+namespace {
+
+const std::shared_ptr<const void>& ThreadLifetime() {
   thread_local const std::shared_ptr<const void> token = std::make_shared<char>();
   return token;
 }
 
-void Step::Plan(bool count_dropped) {
-  trees.resize(growths.size());
-  spans.clear();
-  positions.clear();
-  longest = 0;
-  for (size_t i = 0; i < growths.size(); ++i) {
-    Sequence& seq = *growths[i].seq;
-    const int64_t start = seq.committed();
-    if (!seq.tree.empty()) trees[i] = seq.tree.Mask(start);
-    spans.push_back({.first_token = num_tokens(),
-                     .num_tokens = growths[i].count,
-                     .first_index = growths[i].old_length,
-                     .num_keys = seq.length,
-                     .tree = seq.tree.empty() ? nullptr : &trees[i],
-                     .keys = &seq});
-    for (int64_t index = growths[i].old_length; index < seq.length; ++index) {
-      const int64_t position = index < start ? index : start + seq.tree.depth(index - start);
-      positions.push_back(
-          static_cast<int32_t>(position + (count_dropped ? seq.window.dropped : 0)));
+}  // namespace
+
+Step::Step(CacheState& cache, Ints ids, Ints lengths, Ints tree, int64_t ticket)
+    : cache_(cache), memory_(cache.step_memory), ticket_(ticket), owner_alive_(ThreadLifetime()) {
+  memory_.growths.clear();
+  for (size_t i = 0, first = 0; i < ids.size(); first += lengths[i++]) {
+    memory_.growths.push_back({&cache.sequences.Find(ids[i]), lengths[i],
+                               tree.empty() ? tree : tree.subspan(first, lengths[i])});
+  }
+  cache.paging.Grow(memory_.growths);
+  try {
+    // Keys that were rotated before they were stored keep their positions when a window slides.
+    const bool count_dropped = cache.config.rope.mode == RopeMode::kNormal;
+    memory_.plan.Make(cache.paging, memory_.growths, count_dropped);
+    cache.backend->Plan(memory_.plan);
+  } catch (...) {
+    Undo();
+    throw;
+  }
+  for (size_t i = 0; i < size(); ++i) {
+    sequence(i).user = ThisThread();
+    sequence(i).growth = &memory_.growths[i];
+  }
+  memory_.layers.BeginStep();
+  ++memory_.serial;
+}
+
+Step::~Step() {  // NOLINT(bugprone-exception-escape): undoing allocates nothing
+  if (!ended_) Undo();
+  for (size_t i = 0; i < size(); ++i) {
+    sequence(i).user = kNoThread;
+    sequence(i).growth = nullptr;
+  }
+  cache_.WakeWaiters();
+}
+
+void Step::Undo() {
+  const std::lock_guard alone(memory_.readers);
+  cache_.backend->DropStep();
+  for (size_t i = size(); i-- > 0;) cache_.paging.Undo(memory_.growths[i]);
+}
+
+void Step::OwnHere() {
+  owner_alive_ = ThreadLifetime();
+  for (size_t i = 0; i < size(); ++i) sequence(i).user = ThisThread();
+}
+
+void Step::MarkInexact() {
+  for (const Growth& growth : memory_.growths) growth.seq->MarkInexact(growth.old_length);
+}
+
+void Step::ZeroMissingLayers(const CachedSequence& seq) const {
+  static std::array<std::byte, kMaxDim * sizeof(float)> zeros{};
+  for (int64_t layer = 0; layer < cache_.config.num_layers; ++layer) {
+    if (layers().appended(layer)) continue;
+    const LayerShape& shape = cache_.config.shape(layer);
+    const TokenRange range = cache_.RangeOf(seq, layer, seq.growth->old_length, seq.length);
+    for (const Side side : shape.stored_sides()) {
+      cache_.backend->Write(range, side, {zeros.data(), 0, 0, shape.dtype});
     }
-    longest = std::max(longest, seq.length);
   }
 }
 
-void Step::Aim(int64_t window, Keys keys) {
-  for (QuerySpan& span : spans) {
-    span.window = window;
-    span.first_key = keys == Keys::kNew ? span.first_index : 0;
-    span.num_keys = span.first_index + (keys == Keys::kEarlier ? 0 : span.num_tokens);
+void Step::End() {
+  const std::lock_guard alone(memory_.readers);
+  cache_.backend->KeepStep();
+  ended_ = true;
+  const LayerUse::Verdict verdict = layers().EndStep();
+  if (!verdict.step_is_whole) MarkInexact();
+  if (!verdict.earlier_steps_were_whole) cache_.MarkAllInexact();
+  for (size_t i = 0; i < size(); ++i) {
+    ZeroMissingLayers(sequence(i));
+    cache_.paging.Confirm(memory_.growths[i]);
+    cache_.SealAndSlide(sequence(i));
   }
 }
 

@@ -1,43 +1,71 @@
-// The plan of one forward step: made once, then run by each layer.
+// An open forward step. It owns what was reserved for it, and undoes that unless it is ended.
 #pragma once
 
-#include <memory>
-#include <vector>
+#include <shared_mutex>
 
-#include "attention/driver.h"
-#include "cache/pages.h"
+#include "cache/layer_use.h"
+#include "cache/sequence_table.h"
+#include "paging/step_plan.h"
 
 namespace kvffi {
 
-// Lives as long as the thread that calls it, and so tells threads apart.
-const std::shared_ptr<const void>& ThisThread();
+class CacheState;
 
-inline constexpr int64_t kNoScope = 0;
+using Ints = std::span<const int64_t>;
 
-// Its vectors are reused from step to step, so that decoding allocates nothing.
-struct Step {
-  bool open = false;
-  uint64_t serial = 0;
-  int64_t scope = kNoScope;
-  std::weak_ptr<const void> owner;  // the thread that began it, or last ran one of its layers
+// A caller that is sure to end or abort its step names it with a *ticket* that no other uses. Such
+// a step serves its own thread only. With none, as in TVM's protocol, any thread may run and end
+// it.
+inline constexpr int64_t kNoTicket = 0;
 
-  // For each sequence.
+// What outlasts a step, so that the next allocates nothing.
+struct StepMemory {
   std::vector<Growth> growths;
-  std::vector<TreeMask> trees;
-  std::vector<QuerySpan> spans;
+  StepPlan plan;
+  LayerUse layers;
+  uint64_t serial = 0;
+  // Shared by the leases that read a step's finished layers. The step waits for them as it closes.
+  std::shared_mutex readers;
 
-  std::vector<int32_t> positions;  // for each new token
-  int64_t longest = 0;             // sequence
+  explicit StepMemory(int64_t num_layers) : layers(num_layers) {}
+};
 
-  int64_t num_tokens() const { return std::ssize(positions); }
+// The cache is locked in every call.
+class Step {
+ public:
+  // The batch has been checked. `tree` is empty, or has a parent for each new token.
+  Step(CacheState& cache, Ints ids, Ints lengths, Ints tree, int64_t ticket);
+  Step(const Step&) = delete;
+  Step& operator=(const Step&) = delete;
+  ~Step();
 
-  // After the sequences and their trees have grown. With `count_dropped`, positions go on rising
-  // as a window slides; otherwise they are indices.
-  void Plan(bool count_dropped);
+  int64_t ticket() const { return ticket_; }
+  const StepPlan& plan() const { return memory_.plan; }
+  LayerUse& layers() const { return memory_.layers; }
+  size_t size() const { return memory_.growths.size(); }
+  CachedSequence& sequence(size_t i) const {
+    return static_cast<CachedSequence&>(*memory_.growths[i].seq);
+  }
 
-  // Points the spans at a layer: at its window, and at the keys to read.
-  enum class Keys : uint8_t { kAll, kEarlier, kNew };
-  void Aim(int64_t window, Keys keys);
+  // The owner is the thread that began the step, or last ran one of its layers.
+  bool IsOwnedHere() const { return sequence(0).user == ThisThread(); }
+  bool IsAbandoned() const { return owner_alive_.expired(); }
+  void OwnHere();
+
+  void MarkInexact();
+  void ZeroMissingLayers(const CachedSequence& seq) const;
+
+  // Keeps the tokens. If this raises, the step is as it was; otherwise it must be destroyed next.
+  void End();
+
+ private:
+  void Undo();
+
+  CacheState& cache_;
+  StepMemory& memory_;
+  const int64_t ticket_;
+  std::weak_ptr<const void> owner_alive_;
+  bool ended_ = false;
 };
 
 }  // namespace kvffi

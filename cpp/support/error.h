@@ -27,6 +27,7 @@ enum class Error {
 template <typename... Parts>
 std::string Concat(const Parts&... parts) {
   std::ostringstream text;
+  text.exceptions(std::ios::badbit);  // or a failed allocation would silently cut the text short
   (text << ... << parts);
   return text.str();
 }

@@ -1,9 +1,11 @@
 // Memory that is committed as it is used.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 namespace kvffi {
 
@@ -32,6 +34,26 @@ class LazyBuffer {
   int64_t size_ = 0;
 };
 
+// An array of plain data in a LazyBuffer. Its elements start as zeros and never move.
+template <typename T>
+class LazyArray {
+ public:
+  explicit LazyArray(int64_t count) : bytes_(count * static_cast<int64_t>(sizeof(T))) {}
+
+  T* data() const { return bytes_.as<T>(); }
+  T& operator[](int64_t index) const { return data()[index]; }
+  void Discard() const { bytes_.Discard(0, bytes_.size()); }
+
+ private:
+  LazyBuffer bytes_;
+};
+
+// Makes room, so that growing to `size` cannot fail. Like push_back, it doubles.
+template <typename T>
+void ReserveFor(std::vector<T>& values, size_t size) {
+  if (size > values.capacity()) values.reserve(std::max(size, 2 * values.capacity()));
+}
+
 // A reusable buffer that only grows, so that steady work allocates nothing.
 class Scratch {
  public:
@@ -41,6 +63,10 @@ class Scratch {
     const int64_t bytes = count * static_cast<int64_t>(sizeof(T));
     if (bytes > buffer_.size()) buffer_ = LazyBuffer(bytes + bytes / 2);
     return buffer_.as<T>();
+  }
+
+  void FreeIfOver(int64_t bytes) {
+    if (buffer_.size() > bytes) buffer_ = {};
   }
 
  private:

@@ -3,21 +3,25 @@
 
 #include <cstdint>
 
-// Kernels are compiled once per instruction set. A function that they share with other code must
-// always be inlined, or the linker could keep the AVX copy for everyone.
+// For what kernels share with other code. CPU kernels are compiled once per instruction set, so
+// such a function must always be inlined, or the linker could keep the AVX copy for everyone.
+#ifdef __CUDACC__
+#define KVFFI_INLINE __host__ __device__ __forceinline__
+#else
 #define KVFFI_INLINE [[gnu::always_inline]] inline
+#endif
 
 namespace kvffi {
 
-// How numbers are held. The first three are also the types of arguments and results.
-enum class Dtype : uint8_t { kFloat16, kBFloat16, kFloat32, kQ8, kQ4 };
-
-KVFFI_INLINE constexpr bool IsQuantized(Dtype type) { return type >= Dtype::kQ8; }
+// The types of arguments and results. format/storage_types.h adds those that only a cache stores.
+enum class Dtype : uint8_t { kFloat16, kBFloat16, kFloat32 };
 
 // Of a float type.
 KVFFI_INLINE constexpr int64_t ElementBytes(Dtype type) { return type == Dtype::kFloat32 ? 4 : 2; }
 
 KVFFI_INLINE constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 KVFFI_INLINE constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+
+inline constexpr int64_t kNoLimit = INT64_MAX;
 
 }  // namespace kvffi

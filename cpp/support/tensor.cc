@@ -1,7 +1,6 @@
 #include "support/tensor.h"
 
 #include <tvm/ffi/dtype.h>
-#include <tvm/ffi/reflection/registry.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -10,6 +9,7 @@
 #include <utility>
 
 #include "support/memory.h"
+#include "support/registry.h"
 
 namespace kvffi {
 namespace {
@@ -232,6 +232,6 @@ ffi::Tensor ZerosTensor(ffi::ShapeView shape, DLDataType dtype) {
                                   shape, dtype, kCpu);
 }
 
-TVM_FFI_STATIC_INIT_BLOCK() { ffi::reflection::GlobalDef().def("kvffi._reinterpret", Reinterpret); }
+TVM_FFI_STATIC_INIT_BLOCK() { GlobalDef().def("kvffi._reinterpret", Reinterpret); }
 
 }  // namespace kvffi

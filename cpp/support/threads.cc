@@ -64,7 +64,7 @@ class Pool {
   explicit Pool(int64_t threads) {
     try {
       for (int64_t i = 1; i < threads; ++i) std::thread([this] { Serve(); }).detach();
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer workers will do
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): fewer workers will do
     }
   }
 
@@ -240,14 +240,21 @@ void RunInParallel(int64_t count, void (*body)(const void*, int64_t), const void
     return;
   }
   Loop loop(count, body, context);
-  if (const int64_t threads = TvmThreads(); threads > 0) {
+  int64_t threads = 0;
+  Pool* pool = nullptr;
+  try {
+    threads = TvmThreads();
+    if (threads == 0) pool = &OwnPool();
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): some callers must not fail
+  }
+  if (threads > 0) {
     const auto task = [](int /*id*/, TvmTaskGroup* /*group*/, void* shared) {
       static_cast<Loop*>(shared)->Work();
       return 0;
     };
     tvm_launch.load()(task, &loop, static_cast<int>(std::min(threads, count)));
   } else {
-    OwnPool().Run(loop);
+    pool != nullptr ? pool->Run(loop) : loop.Work();
   }
   loop.Rethrow();
 }

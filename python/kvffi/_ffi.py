@@ -8,7 +8,9 @@ import functools
 import logging
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import tvm_ffi
 
@@ -34,9 +36,28 @@ _LIBRARY = ctypes.CDLL(str(library_path()))
 
 
 @functools.cache
-def get(name: str) -> tvm_ffi.Function:
+def get(name: str) -> Callable[..., Any]:
     """The function registered under `name`. Not for `vm.builtin.*`, which can be replaced."""
-    return tvm_ffi.get_global_func(name)
+    function = tvm_ffi.get_global_func(name)
+
+    def call(*arguments: object) -> Any:
+        try:
+            return function(*arguments)
+        except MemoryError as error:
+            # Leaving a callback, the FFI's own error would grow a backtrace, or abort if it cannot.
+            raise MemoryError(*error.args) from None
+        except RuntimeError as error:
+            # This is how the FFI reports running out of memory while it converts the arguments.
+            if str(error) == "std::bad_alloc":
+                raise MemoryError("out of memory; the call changed nothing") from None
+            raise
+
+    return call
+
+
+def construct(instance: tvm_ffi.Object, name: str, *arguments: object) -> None:
+    """Makes `instance` stand for the object that the function `name` returns."""
+    instance.__move_handle_from__(get(name)(*arguments))
 
 
 atexit.register(get("kvffi._before_python_exits"))

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import tvm_ffi
 
 from . import _ffi
-from ._arrays import from_bytes
+from ._arrays import Array, from_bytes
 from ._numbers import Integers, maybe_integers
 from .cache import PagedKVCache, PathLike
+
+SequenceRef: TypeAlias = "int | tvm_ffi.Object"
+"""A sequence's id, or a sequence that kvffi holds for a key."""
 
 
 def encode(
     cache: PagedKVCache,
-    seq_id: int,
-    start: int,
-    end: int,
+    seq_id: SequenceRef,
+    start: int = 0,
+    end: int | None = None,
     *,
     tokens: Integers | None = None,
     salt: str = "",
 ) -> memoryview:
-    """A snapshot of tokens `[start, end)`, which `tokens` names."""
+    """A snapshot of tokens `[start, end)`, which `tokens` names. With no end, of it all."""
     named = maybe_integers("tokens", tokens)
     data = _ffi.get("kvffi._snapshot.encode")(cache, seq_id, start, end, named, salt)
     return np.from_dlpack(data).data
@@ -30,15 +34,21 @@ def encode(
 
 def append(
     cache: PagedKVCache,
-    seq_id: int,
+    seq_id: SequenceRef,
     data: bytes | bytearray | memoryview,
     *,
     tokens: Integers | None = None,
     salt: str = "",
+    name: str = "the stored entry",
 ) -> None:
     """Appends a snapshot that starts where the sequence ends, and holds `tokens` if given."""
     named = maybe_integers("tokens", tokens)
-    _ffi.get("kvffi._snapshot.append")(cache, seq_id, from_bytes(data), named, salt)
+    _ffi.get("kvffi._snapshot.append")(cache, seq_id, from_bytes(data), named, salt, name)
+
+
+def check_fit(cache: PagedKVCache, data: Array, name: str) -> None:
+    """Raises `SnapshotError`, which calls the snapshot `name`, unless it suits the cache."""
+    _ffi.get("kvffi._snapshot.check_fit")(cache, data, name)
 
 
 def describe(path: PathLike) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from .settings import Retrieval, Rope, StorageType, rope_options, storage_option
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str]
 
-_SCOPES = itertools.count(1)
+_TICKETS = itertools.count(1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,7 @@ class PagedKVCache(tvm_ffi.Object):
             "latent_dim": maybe_integer("latent_dim", latent_dim),
             **storage_options(kv_dtype, retrieval),
         }
-        self.__init_handle_by_constructor__(_ffi.get("kvffi.cache.create"), options)
+        _ffi.construct(self, "kvffi.cache.create", options)
 
     def __repr__(self) -> str:
         return f"<kvffi.PagedKVCache {' '.join(f'{k}={v}' for k, v in self.config.items())}>"
@@ -225,13 +225,13 @@ class PagedKVCache(tvm_ffi.Object):
         """
         batch = integers("seq_ids", seq_ids), integers("lengths", lengths)
         parents = maybe_integers("tree", tree)
-        scope = next(_SCOPES)
+        ticket = next(_TICKETS)
         try:
-            _ffi.get("kvffi._scope.begin")(self, *batch, parents, scope)
+            _ffi.get("kvffi._step.begin")(self, *batch, parents, ticket)
             yield
-            _ffi.get("kvffi._scope.end")(self, scope)
+            _ffi.get("kvffi._step.end")(self, ticket)
         except BaseException:
-            _ffi.get("kvffi._scope.abort")(self, scope)
+            _ffi.get("kvffi._step.abort")(self, ticket)
             raise
 
     def attention(

@@ -40,8 +40,9 @@ class DraftTokenWorkspaceManager(tvm_ffi.Object):
         device: tvm_ffi.Device | str | None = None,
         function_table: FunctionTable | None = None,
     ) -> None:
-        self.__init_handle_by_constructor__(
-            _ffi.get("kvffi.draft.create"),
+        _ffi.construct(
+            self,
+            "kvffi.draft.create",
             integer("max_num_tokens", max_num_tokens),
             integer("vocab_size", vocab_size),
             integer("hidden_size", hidden_size),

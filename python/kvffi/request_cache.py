@@ -101,7 +101,7 @@ class KvCacheManager(tvm_ffi.Object):
 
     def __init__(self, *, max_bytes: int | None = None, ttl: float | None = None) -> None:
         limits = maybe_integer("max_bytes", max_bytes), ttl
-        self.__init_handle_by_constructor__(_ffi.get("kvffi.manager.create"), *limits)
+        _ffi.construct(self, "kvffi.manager.create", *limits)
 
     @staticmethod
     def default() -> KvCacheManager:

@@ -92,3 +92,21 @@ def test_a_window_publishes_only_what_precedes_its_dropped_tokens(rng):
     fill(rng, cache, 0, 40)
     cache.publish(0, range(40))
     assert reused(cache, range(40)) == 4
+
+
+@pytest.mark.parametrize("equal", [True, False], ids=["equal bytes", "other bytes"])
+@pytest.mark.parametrize("survivor", [1, 2])
+def test_a_prompt_that_two_publish_is_found_while_either_holds_it(rng, equal, survivor):
+    cache, prompt = make_cache(max_tokens=480), range(161)
+    contents = {1: fill(rng, cache, 1, 160)}
+    contents[2] = contents[1] if equal else -contents[1]
+    cache.add_sequence(2)
+    cache.write(2, *contents[2])
+    for seq in (1, 2):
+        cache.publish(seq, prompt)
+    assert cache.stats().used_pages == (10 if equal else 20)
+    cache.remove_sequence(3 - survivor)
+    fill(rng, cache, 9, 320)  # all the other pages
+    assert cache.add_sequence(3, tokens=prompt) == 160
+    for seq in (survivor, 3):
+        np.testing.assert_array_equal(stored(cache, seq), contents[survivor])

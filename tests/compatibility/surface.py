@@ -76,7 +76,7 @@ def flags():
 
 
 def variables():
-    files = [*ROOT.glob("cpp/*/*.cc"), *ROOT.glob("python/kvffi/**/*.py")]
+    files = [*ROOT.glob("cpp/**/*.cc"), *ROOT.glob("python/kvffi/**/*.py")]
     text = "".join(path.read_text("utf-8") for path in files)
     return sorted(set(re.findall(r'"(KVFFI_[A-Z_]+)"', text)))
 

@@ -67,9 +67,10 @@ def digests(options, folder):
     return {"files": files.hexdigest(), "store": entries.hexdigest(), "hand-off": sent.hexdigest()}
 
 
+@pytest.mark.parametrize("groups", [None, 2])
 @pytest.mark.parametrize("case", CASES)
-def test_a_history_gives_the_pinned_bytes(case, tmp_path):
-    assert digests(CASES[case], tmp_path) == PINNED[case]
+def test_a_history_gives_the_pinned_bytes(case, groups, tmp_path):
+    assert digests({**CASES[case], "groups": groups}, tmp_path) == PINNED[case]
 
 
 @pytest.mark.parametrize("name", STORAGE)

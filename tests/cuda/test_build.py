@@ -1,12 +1,15 @@
 """A build with CUDA and one without, each where CUDA cannot be used."""
 
 import os
+import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from kvffi import _ffi, vllm
+from native import CPP
 
 CUDA = _ffi.get("kvffi.build_info")()["cuda"]
 
@@ -50,3 +53,13 @@ def test_an_unknown_default_device(monkeypatch, name):
 def test_other_kinds_of_device_are_refused():
     with pytest.raises(ValueError, match="kernels for cpu and cuda"):
         vllm.allocate_kv_cache(8, 1, 1, 16, 1, device="vulkan")
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_device_code_can_include_the_format(tmp_path):
+    source = Path(__file__).parent / "quantize.cu"
+    options = ["-std=c++20", "--Werror=all-warnings", f"-I{CPP}", "-arch=sm_80", "--ptx"]
+    subprocess.run(["nvcc", *options, source, "-o", tmp_path / "ptx"], check=True)
+    # A fused product would round otherwise than the CPU's. Only the test for NaN may have one.
+    fused = re.findall(r"fma\.rn\.f32.*", (tmp_path / "ptx").read_text())
+    assert all("0f00000000" in line for line in fused), fused

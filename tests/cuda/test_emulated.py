@@ -1,4 +1,4 @@
-"""Runs the GPU's tests with no GPU: cpp/cuda/ is built for the CPU, on the CUDA of emulator/.
+"""Runs the GPU's tests with no GPU: the CUDA code is built for the CPU, on emulator/.
 
 The result is preloaded, and so takes the place of the library's own CUDA part, if that has one.
 """
@@ -24,7 +24,15 @@ def gcc(*arguments):
 
 def build_emulator(folder):
     kernels, library = folder / "kernels.o", folder / "emulator.so"
-    gcc(*SANITIZE, "-fno-strict-aliasing", "-xc++", "-c", ROOT / "cpp/cuda/api.cu", "-o", kernels)
+    gcc(
+        *SANITIZE,
+        "-fno-strict-aliasing",
+        "-xc++",
+        "-c",
+        ROOT / "cpp/backend/cuda/api.cu",
+        "-o",
+        kernels,
+    )
     sources = HERE.glob("emulator/*.cc")
     gcc("-shared", "-fcf-protection=none", kernels, *sources, "-lasan", "-lubsan", "-o", library)
     return library

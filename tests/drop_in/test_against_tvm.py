@@ -84,13 +84,17 @@ def test_a_fork_at_the_end_has_no_window_if_that_is_within_the_sinks(rng):
 @needs_tvm_27
 @pytest.mark.parametrize(("rope", "window"), [(1, False), (1, True)])
 def test_windows_by_layer(rng, rope, window):
-    with tvm_cache.zeroed_allocations():
-        hosts = both(rope=rope, window=window, kinds=(0, 3))
+    hosts = both(rope=rope, window=window, kinds=(0, 3))
     for host in hosts:
         host.add_sequence(0)
         host.enable_sliding_window_for_seq(0, 24, 0)
     for length in (20, 15, 1, 1, 9, 1):
-        step_both(rng, hosts, [0], [length])
+        qkv = random_qkv(rng, hosts[0], length)
+        ours, theirs = (np.array(host.step([0], [length], qkv)[1]) for host in hosts)
+        # Depending on what its stack held, TVM's windowed kernel gives NaN for a step's first row.
+        sound = ~np.isnan(theirs)
+        assert sound[0].all() and sound[:, 1:].all() and np.isfinite(ours).all()
+        assert_agree(ours[sound], theirs[sound])
 
 
 @needs_tvm_27

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "kernels/kernels.h"
-#include "kernels/quantize.h"
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/quantize.h"
 
 namespace kvffi::check {
 
@@ -48,7 +48,7 @@ inline Bytes MakeRecord(const Kernels& kernels, const Floats& plain, Dtype type,
   const int64_t dim = std::ssize(plain) / kTileTokens;
   Bytes record(RecordBytes(type, side, dim));
   if (IsQuantized(type)) {
-    Quantize(plain.data(), side, dim, type, record.data());
+    Quantize(Floats(plain).data(), side, dim, type, record.data());
   } else {
     kernels.narrow(plain.data(), std::ssize(plain), type, record.data());
   }

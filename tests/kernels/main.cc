@@ -1,5 +1,5 @@
-// Checks the one build of cpp/kernels/isa/table.cc that it is linked with, against plain loops in
-// double precision. It needs no FFI, so it can be cross-compiled and run in an emulator.
+// Checks the one build of cpp/backend/cpu/kernels/table.cc that it is linked with, against plain
+// loops in double precision. It needs no FFI, so it can be cross-compiled and run in an emulator.
 #include "check.h"
 
 namespace kvffi::KVFFI_ISA {

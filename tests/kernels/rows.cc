@@ -174,7 +174,7 @@ void CheckRowKernels(const Kernels& kernels) {
     for (int64_t count = 0; count <= 35; ++count) CheckRowEnds(kernels, type, count);
   }
   for (const int64_t dim : {16, 48, 128}) {
-    for (int type = 0; type <= static_cast<int>(Dtype::kQ4); ++type) {
+    for (int type = 0; type <= static_cast<int>(kQ4); ++type) {
       for (const Side side : {Side::kKey, Side::kValue})
         CheckExpand(kernels, Dtype(type), side, dim);
     }

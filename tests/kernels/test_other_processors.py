@@ -21,8 +21,8 @@ def need(found, package):
 def build_and_run(folder, compiler, isa, kernel_flags, emulator=()):
     common = ["-std=c++20", "-Wall", "-Werror", "-Wno-psabi", f"-I{CPP}", f"-I{HERE}"]
     sources = {
-        CPP / "kernels/isa/table.cc": [f"-DKVFFI_ISA_{isa.upper()}", *kernel_flags],
-        CPP / "kernels/quantize.cc": ["-O1", "-ffp-contract=off"],
+        CPP / "backend/cpu/kernels/table.cc": kernel_flags,
+        CPP / "backend/cpu/quantize.cc": ["-O1", "-ffp-contract=off"],
         **{source: ["-O1"] for source in HERE.glob("*.cc")},
     }
 

@@ -6,7 +6,9 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "cache/contents.h"
 #include "cache/paged_kv_cache.h"
+#include "snapshot/snapshot.h"
 
 namespace kvffi {
 namespace {
@@ -32,21 +34,28 @@ void Repair(std::string& file) {
 }
 
 // What loads must be a sequence like any other, and what does not must leave nothing behind.
-void Load(const std::string& file) {
+void TryLoading(const std::string& file) {
   const MemorySource source(std::as_bytes(std::span(file)));
   SnapshotReader reader(source, "the input");
-  const auto cache = ffi::make_object<PagedKVCacheObj>(ConfigFor(reader), RopeFor(reader));
+  const PagedKVCache cache = MakeCache(ConfigFor(reader));
   cache->set_model_id(reader.Text("model_id"));
   try {
-    cache->Load(0, reader);
+    Load(cache->state(), 0, reader);
   } catch (const ffi::Error&) {
     if (cache->Stats().free_pages != cache->Stats().total_pages) std::abort();
     throw;
   }
-  const auto [k, v] = cache->Read(0, 0, std::min<int64_t>(cache->Length(0), 19));
+  const CacheConfig& config = cache->config();
+  const int64_t count = std::min<int64_t>(cache->Length(0), 19);
+  const ffi::Tensor k = EmptyTensor(
+      {config.num_layers, count, config.num_kv_heads, config.head_dim}, ToDLDataType(config.dtype));
+  ReadContents(Lease(cache->state(), 0, Lease::kIdle), 0, count, Side::kKey, {"k", k});
   cache->Fork(0, 1, std::nullopt);
-  cache->Write(1, {"k", k}, TensorArg("v", v));
-  cache->Encode(1, {});
+  WriteContents(cache->state(), 1, {"k", k}, TensorArg("v", k));
+  {
+    const Lease lease(cache->state(), 1, Lease::kIdle);
+    Encode(lease, WholeHeader(lease));
+  }
   cache->Clear();
   if (cache->Stats().free_pages != cache->Stats().total_pages) std::abort();
 }
@@ -58,7 +67,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   std::string file(reinterpret_cast<const char*>(data), size);
   kvffi::Repair(file);
   try {
-    kvffi::Load(file);
+    kvffi::TryLoading(file);
   } catch (const tvm::ffi::Error& error) {
     if (error.kind() == "InternalError") std::abort();
   }

@@ -80,7 +80,7 @@ class World:
         return self.cache
 
     def scoped(self):
-        get("kvffi._scope.begin")(self.cache, [0], [3], None, 5)
+        get("kvffi._step.begin")(self.cache, [0], [3], None, 5)
         return self.cache
 
     def with_tree(self):
@@ -125,24 +125,24 @@ class World:
         return self.attached(), 0, 0, list(prepare(receiver, 1, 50)), 1
 
     def held(self):
-        return get("kvffi._transfer.hold")(self.cache, 0, None)
+        return get("kvffi._sequence.hold")(self.cache, 0, None)
 
-    def outbox(self):
-        return get("kvffi._transfer.open_outbox")(self.cache, 0, 0, 40)
+    def sending(self):
+        return get("kvffi._link.open")(self.cache, 0, None, None, False)
 
-    def closed_outbox(self):
-        """An open one waits for the next layer."""
-        get("kvffi._transfer.close_outbox")(port := self.outbox())
-        return port
+    def stopped(self):
+        """Another link waits for the next layer."""
+        get("kvffi._link.stop")(link := self.sending())
+        return link
 
-    def inbox(self, filled=False):
-        port, outbox = get("kvffi._transfer.open_inbox")(self.cache, 1, 40, 0), self.outbox()
-        while filled and (part := get("kvffi._transfer.remaining_part")(self.cache, outbox)):
-            get("kvffi._transfer.add_part")(self.cache, port, part, "a part")
-        return port
+    def receiving(self, filled=False):
+        link = get("kvffi._link.open")(self.cache, 1, None, 40, False)
+        for layer in range(2 * filled):
+            get("kvffi._link.fill")(link, self.part(layer), "a part")
+        return link
 
-    def part(self):
-        return np.from_dlpack(get("kvffi._transfer.remaining_part")(self.cache, self.outbox()))
+    def part(self, layer=0):
+        return np.from_dlpack(get("kvffi._link.encode")(self.sending(), layer, 0, 40))
 
     @functools.cached_property
     def manager(self):
@@ -304,24 +304,19 @@ VLLM = {
     "copy_blocks": lambda w: (list(w.blocks()), ints(0, 2)),
 }
 TRANSFER = {
-    **each("describe encode_identity encode_whole importance", CACHE["length"]),
-    **each("cache_of empty", lambda w: (w.held(),)),
-    **each("next_part close_outbox", lambda w: (w.closed_outbox(),)),
-    **each("remaining_part unlink", lambda w: (w.cache, w.outbox())),
-    **each("restart check_complete finish_inbox", lambda w: (w.cache, w.inbox(filled=True))),
-    "set_importance": CACHE["set_importance"],
-    "hold": lambda w: (w.cache, 0, 20),
-    "open_outbox": lambda w: (w.cache, 0, 0, 40),
-    "open_inbox": lambda w: (w.cache, 0, 20, 3),
-    "set_callbacks": lambda w: (w.outbox(), nothing, nothing),
-    "add_part": lambda w: (w.cache, w.inbox(), w.part(), "a part"),
-    "check_identity": lambda w: (w.cache, w.encoded(), "a part"),
-    "decode_whole": lambda w: (w.cache, 1, w.encoded(), "a part"),
-    "attach": lambda w: (w.cache, nothing, nothing),
-    "take_positions": lambda w: (w.cache, 5),
-    "join": lambda w: ([(Free(w.q), 2, 8)], CPU),
-    "pack": lambda w: ({"field": "text"}, {"tensor": Free(w.q)}),
-    "unpack": lambda w: (w.encoded(), "a part"),
+    **each("_link.wait _link.stop", lambda w: (w.stopped(),)),
+    **each("_link.close _link.progress _link.cache", lambda w: (w.sending(),)),
+    "_link.open": lambda w: (w.cache, 0, nothing, 20, True),
+    "_link.encode": lambda w: (w.sending(), 0, 16, 32),
+    "_link.fill": lambda w: (w.receiving(), w.part(), "a part"),
+    "_link.finish": lambda w: (w.receiving(filled=True), Free(8), None),
+    **each("_sequence.cache _sequence.release", lambda w: (w.held(),)),
+    "_sequence.describe": CACHE["length"],
+    **each("_sequence.hold _sequence.importance", lambda w: (w.cache, 0, 20)),
+    "_disagg.attach": lambda w: (w.cache, nothing, nothing),
+    "_record.join": lambda w: ([(Free(w.q), 2, 8)], CPU),
+    "_record.pack": lambda w: ({"field": "text"}, {"tensor": Free(w.q)}),
+    "_record.unpack": lambda w: (w.encoded(), "a part"),
 }
 OTHERS = {
     **each("build_info caches register_with_tvm _usable_cores _worker.take_error", lambda w: ()),
@@ -339,11 +334,12 @@ OTHERS = {
     "_reinterpret": lambda w: (Free(w.q), tvm_ffi.dtype("bfloat16")),
     "_manager.content": MANAGER["query"],
     "_manager.put": lambda w: (w.manager, *NEW_KEY, [Free(np.zeros(4, np.uint8))], False),
-    "_scope.begin": lambda w: (*CACHE["begin_forward"](w), Free(5)),
-    "_scope.end": lambda w: (w.scoped(), 5),
-    "_scope.abort": lambda w: (w.scoped(), Free(5)),
+    "_step.begin": lambda w: (*CACHE["begin_forward"](w), Free(5)),
+    "_step.end": lambda w: (w.scoped(), 5),
+    "_step.abort": lambda w: (w.scoped(), Free(5)),
     "_snapshot.encode": lambda w: (w.cache, 0, 16, 18, Free([1, 2]), ""),
-    "_snapshot.append": lambda w: (w.cache, 1, w.encoded(), None, ""),
+    "_snapshot.append": lambda w: (w.cache, 1, w.encoded(), None, "", "an entry"),
+    "_snapshot.check_fit": lambda w: (w.cache, w.encoded(), "an entry"),
     **each("_snapshot.identity _snapshot.late_window", CACHE["clear"]),
     "_prefix.publish": CACHE["publish"],
     "_prefix.may_reuse": lambda w: (w.cache, 40),
@@ -361,6 +357,6 @@ CALLS = {
     **under("kvffi.draft.", DRAFT),
     **under("kvffi.function_table.", FUNCTION_TABLE),
     **under("kvffi.vllm.", VLLM),
-    **under("kvffi._transfer.", TRANSFER),
+    **under("kvffi.", TRANSFER),
     **under("kvffi.", OTHERS),
 }

@@ -86,12 +86,12 @@ class PrefixStore:
             with self._forgiving("read") as courier, contextlib.suppress(CacheFullError):
                 if courier:
                     self._load(courier, seq_id, prompt, keys)
+            if (length := self._cache.length(seq_id)) > in_memory:
+                self._cache.publish(seq_id, prompt, salt=salt)
         except BaseException:
             self._cache.remove_sequence(seq_id)
             raise
-        length = self._cache.length(seq_id)
         if length > in_memory:
-            self._cache.publish(seq_id, prompt, salt=salt)
             self._count(hits=1, loaded_tokens=length - in_memory)
             return length
         self._count(misses=1)

@@ -7,6 +7,7 @@ from typing import Any
 
 import tvm_ffi
 
+from .. import _ffi
 from .._arrays import Array, check_several, device_or_cpu
 from .._numbers import check_seconds, integer
 from .._steps import step
@@ -23,9 +24,11 @@ from ..request_cache import (
 from ..stores import Store
 from ..stores._locations import Location, as_store
 from ._disagg import Endpoint
-from ._protocol import Channel, Download, Patience, Record, as_bytes
-from ._receiving import emptied_on_error, extras_of, receive, receive_sequence, receive_tensors
-from ._sending import SequenceRef, SequenceSender, call, check_extras, send_tensors
+from ._link import cache_of, describe, hold, released_on_error
+from ._protocol import Channel, Download, PollDeadline, Record, as_bytes
+from ._receiving import receive, receive_sequence
+from ._sending import SequenceSender
+from ._tensors import check_extras, extras_of, receive_tensors, send_tensors
 
 __all__ = ["Transfer"]
 
@@ -64,14 +67,13 @@ class Transfer:
         if isinstance(content, tvm_ffi.Array):
             return self.push_tensors(key, content, start=start, extras=extras)
         check_extras(extras)
-        cache = call("cache_of", content)
-        own = call("hold", cache, content, None)  # a sequence serves one transfer at a time
-        with emptied_on_error(own):
-            facts = call("describe", cache, own)
-            length = facts["length"] + facts["dropped"]
+        cache = cache_of(content)
+        own = hold(cache, content, None)  # a sequence serves one transfer at a time
+        with released_on_error(own):
+            length = describe(cache, own).seen
             channel = self._channel(key)
             sender = SequenceSender(channel, cache, own, start=start, length=length, ttl=self._ttl)
-            sender.finish(cache, extras)
+            sender.finish(extras)
 
     def push_tensors(
         self,
@@ -102,9 +104,9 @@ class Transfer:
             sender.follow_steps()
             yield extras
         except BaseException:
-            sender.cancel(cache)
+            sender.cancel()
             raise
-        sender.finish(cache, extras)
+        sender.finish(extras)
 
     def cancel(self, key: Key) -> bool:
         """Removes a key from the store, and tells whether that was before anyone had taken it.
@@ -140,7 +142,7 @@ class Transfer:
 
         def use(download: Download) -> dict[str, tvm_ffi.Tensor]:
             content = self._receive(download, cache, prefix, target)
-            with emptied_on_error(content):
+            with released_on_error(content):
                 if isinstance(key, PrefixKey):
                     bind_content(self.manager, key, content, replace)
                     return extras_of(download)
@@ -157,7 +159,7 @@ class Transfer:
         cache: PagedKVCache | None,
         prefix: Key | int | None,
         device: tvm_ffi.Device,
-    ) -> list[tvm_ffi.Tensor] | SequenceRef:
+    ) -> list[tvm_ffi.Tensor] | tvm_ffi.Object:
         known: Any = prefix
         if isinstance(prefix, RequestKey | PrefixKey):
             known = content_of(self.manager, prefix)
@@ -175,7 +177,7 @@ class Transfer:
 
     def _storage_of(self, key: Key, timeout: float) -> tuple[str, str]:
         """Waits for a sequence's sender to begin, and tells how it stores keys and values."""
-        head = Download(self._channel(key), Patience(timeout)).head
+        head = Download(self._channel(key), PollDeadline(timeout)).head
         identity = Record.unpack(bytes(as_bytes(head.tensor("identity"))), head.name)
         return identity.text("k_dtype"), identity.text("v_dtype")
 
@@ -189,8 +191,8 @@ class Transfer:
             worker: In a model that is split, which part this is. Each sends to its equal.
             timeout: How long `begin_forward` waits for a sequence's tokens.
         """
-        Patience(timeout)  # checks it
+        PollDeadline(timeout)  # checks it
         if min(rank := integer("rank", rank), worker := integer("worker", worker)) < 0:
             raise ValueError(f"rank and worker must not be negative, but are {rank} and {worker}")
         endpoint = Endpoint(self.store, rank, worker, self._ttl, timeout)
-        call("attach", cache, endpoint.prepare_recv, endpoint.mark_send)
+        _ffi.get("kvffi._disagg.attach")(cache, endpoint.prepare_recv, endpoint.mark_send)

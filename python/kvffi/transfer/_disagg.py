@@ -11,14 +11,13 @@ import contextlib
 import threading
 from collections.abc import Sequence
 
-import tvm_ffi
-
 from ..cache import PagedKVCache
 from ..errors import HandOffError
 from ..stores import Store, StoreError
+from ._link import Event, Link, check_named, describe
 from ._protocol import Channel, Download, Record
-from ._receiving import check_identity, fill, finish_fill, receive
-from ._sending import SequenceSender, call, check_named
+from ._receiving import check_identity, fill, receive
+from ._sending import SequenceSender
 
 
 def _parse(positions: Sequence[int]) -> tuple[int, int]:
@@ -39,35 +38,52 @@ def _invitation(channel: Channel) -> str:
 
 
 class _Receive:
-    """A sequence that waits for its tokens. The cache refers to this, and so passes itself in."""
+    """A sequence that waits for `count` tokens, which its next step fetches.
+
+    A quantized tile that the sequence has begun arrives whole, so the parts may start earlier.
+    """
 
     def __init__(
-        self, channel: Channel, cache: PagedKVCache, seq_id: int, length: int, timeout: float
+        self,
+        channel: Channel,
+        cache: PagedKVCache,
+        seq_id: int,
+        count: int,
+        ttl: float,
+        timeout: float,
     ) -> None:
-        self._channel, self._seq_id, self._timeout = channel, seq_id, timeout
+        self._channel, self._timeout = channel, timeout
         self._lock, self._done = threading.Lock(), False
-        self._inbox = call("open_inbox", cache, seq_id, length, self.again(cache, seq_id))
-        call("set_callbacks", self._inbox, self._complete, lambda: withdraw(channel))
+        facts = describe(cache, seq_id)
+        if facts.dropped:
+            raise ValueError(f"the window of sequence {seq_id} has slid, so it cannot receive")
+        begin = facts.length
+        self._start, self._end = begin - begin % facts.alignment, begin + count
+        fields = {"content": "hand-off invitation", "begin": begin, "start": self._start}
+        channel.cancel()  # whatever was meant for an earlier process of this rank
+        channel.store.put(_invitation(channel), Record(fields).pack(), ttl=ttl)
+        try:
+            self._link = Link(cache, seq_id, self._on_event, reserve=count, aligned=True)
+        except BaseException:
+            withdraw(channel)
+            raise
 
-    @staticmethod
-    def again(cache: PagedKVCache, seq_id: int) -> int:
-        """A quantized group that the sequence has begun arrives whole."""
-        facts = call("describe", cache, seq_id)
-        return int(facts["length"] % facts["group"])
+    def _on_event(self, event: Event) -> None:
+        if event == "detached":
+            withdraw(self._channel)
+        elif event == "wanted":
+            with self._lock:
+                if not self._done:
+                    receive(self._channel, self._timeout, self._use)
+                    self._done = True
+                    self._link.close()
 
-    def _complete(self, cache: PagedKVCache) -> None:
-        def use(download: Download) -> None:
-            check_identity(cache, download.head)
-            fill(cache, self._inbox, download)
-            with download.consuming():
-                finish_fill(cache, self._seq_id, self._inbox, download.end)
-            download.tidy()
-
-        with self._lock:
-            if not self._done:
-                receive(self._channel, self._timeout, use)
-                self._done = True
-                call("unlink", cache, self._inbox)
+    def _use(self, download: Download) -> None:
+        check_identity(self._link.cache, download.head)
+        exact_length = fill(self._link, download, self._start, self._end)
+        with download.consuming():
+            self._link.finish(exact_length, download.end.tensors.get("importance"))
+        download.tidy()
 
 
 def withdraw(channel: Channel) -> None:
@@ -88,23 +104,10 @@ class Endpoint:
         name = f"hand-off/rank/{rank}/{self._worker}/{first}+{count}"
         return Channel(self._store, name, f"transfer of {count} tokens to rank {rank}")
 
-    def prepare_recv(self, cache: PagedKVCache, seq_id: int, length: int) -> tvm_ffi.Shape:
+    def prepare_recv(self, cache: PagedKVCache, seq_id: int, first: int, count: int) -> None:
         check_named(cache)
-        facts = call("describe", cache, seq_id)
-        if facts["dropped"]:
-            raise ValueError(f"the window of sequence {seq_id} has slid, so it cannot receive")
-        first = call("take_positions", cache, length)
-        channel, begin = self._channel(self._rank, first, length), facts["length"]
-        start = begin - _Receive.again(cache, seq_id)
-        invitation = Record({"content": "hand-off invitation", "begin": begin, "start": start})
-        channel.cancel()  # whatever was meant for an earlier process of this rank
-        self._store.put(_invitation(channel), invitation.pack(), ttl=self._ttl)
-        try:
-            _Receive(channel, cache, seq_id, length, self._timeout)
-        except BaseException:
-            withdraw(channel)
-            raise
-        return tvm_ffi.Shape((1, first, length))
+        channel = self._channel(self._rank, first, count)
+        _Receive(channel, cache, seq_id, count, self._ttl, self._timeout)
 
     def mark_send(
         self, cache: PagedKVCache, seq_id: int, begin: int, positions: Sequence[int], rank: int
@@ -126,12 +129,6 @@ class Endpoint:
             start=invitation.number("start"),
             length=begin + count,
             ttl=self._ttl,
-            by_layer=True,
+            by_steps=True,
         )
-
-        def finish_if_due(cache: PagedKVCache) -> None:
-            if sender.is_due(cache):
-                sender.finish(cache)
-
-        sender.follow_steps(finish_if_due)
-        finish_if_due(cache)
+        sender.follow_steps()

@@ -54,11 +54,11 @@ class Record:
 
     def pack(self) -> memoryview:
         fields = {field: str(value) for field, value in self.fields.items()}
-        return as_bytes(_ffi.get("kvffi._transfer.pack")(fields, dict(self.tensors)))
+        return as_bytes(_ffi.get("kvffi._record.pack")(fields, dict(self.tensors)))
 
     @classmethod
     def unpack(cls, data: bytes, name: str) -> Record:
-        fields, tensors = _ffi.get("kvffi._transfer.unpack")(from_bytes(data), name)
+        fields, tensors = _ffi.get("kvffi._record.unpack")(from_bytes(data), name)
         return cls(
             {str(field): str(value) for field, value in fields.items()},
             {str(key): tensor for key, tensor in tensors.items()},
@@ -129,7 +129,7 @@ class Attempt:
     def tidy(self, parts: int = 0) -> None:
         """Deletes an ended attempt, with at least that many `parts`. What it misses expires."""
         store, name = self.channel.store, self.channel.name
-        with contextlib.suppress(StoreError):
+        with contextlib.suppress(StoreError, MemoryError):
             if self.channel.current() == self and (data := store.take(name)) is not None:
                 self._put_back_if_newer(data)
             store.delete(self.key("end"))
@@ -200,7 +200,7 @@ class Upload:
             raise
 
 
-class Patience:
+class PollDeadline:
     """Sleeps between looks at the store, until the time is up."""
 
     def __init__(self, timeout: float) -> None:
@@ -223,15 +223,15 @@ class Patience:
 class Download:
     """The receiver's side of one attempt. Making it waits for a sender."""
 
-    def __init__(self, channel: Channel, patience: Patience) -> None:
-        self._store, self._patience, self._count = channel.store, patience, 0
+    def __init__(self, channel: Channel, deadline: PollDeadline) -> None:
+        self._store, self._deadline, self._count = channel.store, deadline, 0
         self._end: Record | None = None
         while True:
             if head := channel.head():
                 self.head, self._attempt = head, Attempt(channel, head.text("attempt"))
                 if self._attempt.stands():
                     return
-            patience.wait(
+            deadline.wait(
                 f"{channel.label} did not arrive in {channel.store}",
                 "it was not sent, has expired, or another receiver has taken it",
             )
@@ -258,7 +258,7 @@ class Download:
                 return entry
             misses += 1
             # A gap between two layers is no reason to ask; each question takes time from a prefill.
-            doubtful = misses % 4 == 0 or self._end is not None or self._patience.is_over()
+            doubtful = misses % 4 == 0 or self._end is not None or self._deadline.is_over()
             if doubtful and not self._attempt.stands():
                 raise self._gone()
             if self._end is not None:
@@ -266,7 +266,7 @@ class Download:
             if (data := self._store.get(self._attempt.key("end"))) is not None:
                 self._end = Record.unpack(data, self.head.name)
             else:
-                self._patience.wait(
+                self._deadline.wait(
                     f"only {self._count} parts of {label} arrived",
                     "its sender is slow or gone, so pull again or have it sent again",
                 )

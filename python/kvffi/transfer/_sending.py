@@ -1,87 +1,34 @@
-"""Turns a sequence, or tensors, into the parts of an upload."""
+"""The sender's state machine: which tokens of each layer have left, and what leaves next."""
 
 from __future__ import annotations
 
-import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias
+from collections.abc import Mapping
 
-import tvm_ffi
-
-from .. import _ffi
-from .._arrays import Array, readable
+from .. import _snapshot
+from .._arrays import Array, from_bytes
 from .._numbers import integer
-from ..cache import PagedKVCache, check_cache
-from ._protocol import Channel, Record, Upload, as_bytes
+from .._snapshot import SequenceRef
+from ..cache import PagedKVCache
+from ._link import Event, Link, check_named, describe, importance
+from ._protocol import Channel, Record, Upload
+from ._tensors import extra_tensors
 
-SequenceRef: TypeAlias = Any
-"""A sequence's id, or a sequence that a key holds."""
-
-EXTRA = "extra/"
-_CPU = tvm_ffi.device("cpu")
-
-
-def call(name: str, *arguments: object) -> Any:
-    return _ffi.get(f"kvffi._transfer.{name}")(*arguments)
+_PART_BYTES = 16 << 20
+_TILE = 16
 
 
-def check_named(cache: PagedKVCache) -> None:
-    check_cache(cache)
-    if not cache.model_id:
-        raise ValueError("a hand-off needs the cache's model_id, to tell models apart; set it")
-
-
-def _extra_tensors(extras: Mapping[str, Array] | None) -> dict[str, Array]:
-    return {EXTRA + name: readable(name, array) for name, array in (extras or {}).items()}
-
-
-def check_extras(extras: Mapping[str, Array] | None) -> None:
-    """Before an upload begins, since that replaces what the store has."""
-    Record({}, _extra_tensors(extras)).pack()
-
-
-def _bytes_of(tensor: Array, start: int, end: int | None) -> Array:
-    return call("join", [(readable("each tensor", tensor), start, end)], _CPU)
-
-
-def send_tensors(
-    channel: Channel,
-    tensors: Iterable[Array],
-    start: int,
-    extras: Mapping[str, Array] | None,
-    ttl: float,
-) -> None:
-    """Stores each tensor's bytes from `start` on, while the iterable makes the next."""
-    if (start := integer("start", start)) < 0:
-        raise ValueError(f"start must not be negative, but is {start}")
-    check_extras(extras)
-    later = iter(tensors)
-    at_hand = list(later if isinstance(tensors, Sequence) else itertools.islice(later, 1))
-    if not at_hand:
-        raise ValueError("there are no tensors to send")
-    for tensor in at_hand:
-        _bytes_of(tensor, start, start)  # only checks it
-    upload = Upload(channel, Record({"content": "hand-off of bytes", "start": start}), ttl)
-    with upload.cancelled_on_error():
-        with ThreadPoolExecutor(1, "kvffi-send") as pool:
-            storing = pool.submit(lambda: None)
-            for tensor in itertools.chain(at_hand, later):
-                part = Record(
-                    {"content": "bytes"}, {"bytes": _bytes_of(tensor, start, None)}
-                ).pack()
-                storing.result()
-                storing = pool.submit(upload.add, part)
-        storing.result()
-        upload.finish(_extra_tensors(extras))
+def _whole_tiles(tokens: int) -> int:
+    """A quantized tile cannot be cut, and a float part may be quantized on arrival."""
+    return tokens - tokens % _TILE
 
 
 class SequenceSender:
     """Sends tokens `[start, length)` of a sequence.
 
-    The cache may come to refer to this object, so methods are given it, and none keeps it.
+    With `by_steps`, it finishes by itself at the end of the step that reaches `length`, and a
+    sequence with a window goes by layer too.
     """
 
     def __init__(
@@ -93,95 +40,129 @@ class SequenceSender:
         start: int,
         length: int,
         ttl: float,
-        by_layer: bool = False,
+        by_steps: bool = False,
     ) -> None:
         check_named(cache)
-        facts = call("describe", cache, sequence)
+        facts = describe(cache, sequence)
         start, length = integer("start", start), integer("length", length)
         if not 0 <= start <= length:
             raise ValueError(f"start must be between 0 and the length, {length}, but is {start}")
         # A window moves tokens as it slides, so such a sequence goes as one snapshot, at the end.
-        self._whole = bool(facts["window"]) and not by_layer
-        start = 0 if self._whole else start - start % facts["group"]
+        self._whole = facts.has_window and not by_steps
+        start = 0 if self._whole else start - start % facts.alignment
         content = "hand-off of a snapshot" if self._whole else "hand-off of layers"
         head = Record(
             {"content": content, "start": start, "length": length},
-            {"identity": call("encode_identity", cache, sequence)},
+            {"identity": from_bytes(_snapshot.encode(cache, sequence, 0, 0))},
         )
-        self._sequence, self._length = sequence, length
+        self._sequence, self._start, self._length = sequence, start, length
+        layers = cache.config["num_layers"]
+        self._part_tokens = _PART_BYTES // (cache.stats().bytes_per_token // layers) + _TILE
+        self._sent = [start] * layers  # up to which token
+        self._sending = threading.Lock()  # guards that, and the order of parts
         self._pump: threading.Thread | None = None
         self._failure: BaseException | None = None
-        self._finishing = False
-        self._port = call("open_outbox", cache, sequence, start, length)
-        if self._whole:
-            call("close_outbox", self._port)
+        self._by_steps, self._following = by_steps, False
+        self._link = Link(cache, sequence, self._on_event)
         try:
             self._upload = Upload(channel, head, ttl)
         except BaseException:
-            call("unlink", cache, self._port)
+            self._link.close()
             raise
 
-    def follow_steps(self, on_step: Callable[[PagedKVCache], None] | None = None) -> None:
+    def follow_steps(self) -> None:
         """From now on, layers leave as steps append them. Removing the sequence cancels."""
-        self._pump = threading.Thread(target=self._run_pump, name="kvffi-send", daemon=True)
-        self._pump.start()
-        call("set_callbacks", self._port, on_step, self._unlinked)
+        self._following = True
+        if not self._whole:
+            pump = threading.Thread(target=self._run_pump, name="kvffi-send", daemon=True)
+            pump.start()
+            self._pump = pump
+        self._on_event("stepped")
 
-    def _run_pump(self) -> None:
-        try:
-            while (part := call("next_part", self._port)) is not None:
-                self._upload.add(as_bytes(part))
-        except BaseException as error:  # raised again by finish
-            self._failure = error
-            call("close_outbox", self._port)
-
-    def _stop_pump(self) -> None:
-        call("close_outbox", self._port)
-        # The garbage collector can end a cache on any thread, the pump's included. As Python
-        # exits, the pump runs no more.
-        if self._pump and self._pump is not threading.current_thread() and not sys.is_finalizing():
-            self._pump.join()
-
-    def _unlinked(self) -> None:
-        if not self._finishing:
-            self._stop_pump()
-            self._upload.cancel()
-
-    def is_due(self, cache: PagedKVCache) -> bool:
-        """Whether the sequence has all the tokens, or there is a failure to report."""
-        return self._failure is not None or self._seen(cache) >= self._length
-
-    def _seen(self, cache: PagedKVCache) -> int:
-        facts = call("describe", cache, self._sequence)
-        return int(facts["length"] + facts["dropped"])
-
-    def cancel(self, cache: PagedKVCache) -> None:
+    def cancel(self) -> None:
         """For a sender that follows steps."""
-        call("unlink", cache, self._port)
+        self._link.close()
 
-    def finish(self, cache: PagedKVCache, extras: Mapping[str, Array] | None = None) -> None:
+    def finish(self, extras: Mapping[str, Array] | None = None) -> None:
         """Returns once everything is in the store. If it raises, nothing is."""
-        self._finishing = True
+        self._following = False
         try:
             with self._upload.cancelled_on_error():
                 self._stop_pump()
                 if self._failure is not None:
                     raise self._failure
-                rest = self._send_whole(cache) if self._whole else self._send_rest(cache)
-                self._upload.finish({**rest, **_extra_tensors(extras)})
+                rest = self._send_whole() if self._whole else self._send_rest()
+                self._upload.finish({**rest, **extra_tensors(extras)})
         finally:
-            call("unlink", cache, self._port)
+            self._link.close()
 
-    def _send_whole(self, cache: PagedKVCache) -> dict[str, Array]:
-        if (seen := self._seen(cache)) != self._length:
+    def _on_event(self, event: Event) -> None:
+        if not self._following:
+            return
+        if event == "detached":
+            self._stop_pump()
+            self._upload.cancel()
+        elif event == "sliding" and not self._whole:
+            self._try_sending()
+        elif event == "stepped" and self._by_steps and self._is_due():
+            self.finish()
+
+    def _is_due(self) -> bool:
+        """Whether the sequence has all the tokens, or there is a failure to report."""
+        seen = describe(self._link.cache, self._sequence).seen
+        return self._failure is not None or seen >= self._length
+
+    def _run_pump(self) -> None:
+        while self._failure is None and self._link.wait():
+            self._try_sending()
+
+    def _stop_pump(self) -> None:
+        self._link.stop()
+        # The garbage collector can end a cache on any thread, the pump's included. As Python
+        # exits, the pump runs no more.
+        if self._pump and self._pump is not threading.current_thread() and not sys.is_finalizing():
+            self._pump.join()
+
+    def _try_sending(self) -> None:
+        try:
+            self._send_parts(to_the_end=False)
+        except Exception as error:  # a step goes on whatever becomes of this; `finish` raises it
+            self._failure = self._failure or error
+
+    def _send_parts(self, *, to_the_end: bool) -> None:
+        """Sends what each layer has, and again what was undone or popped after it had left."""
+        with self._sending:
+            cut_to, available = self._link.progress()
+            again_from = max(self._start, _whole_tiles(cut_to))
+            self._sent = [again_from if sent > cut_to else sent for sent in self._sent]
+            for layer, tokens in enumerate(available):
+                end = self._length if to_the_end or tokens >= self._length else _whole_tiles(tokens)
+                while (start := self._sent[layer]) < end:
+                    stop = min(end, _whole_tiles(start + self._part_tokens))
+                    if (part := self._link.encode(layer, start, stop)) is None:
+                        return
+                    self._upload.add(part)
+                    self._sent[layer] = stop
+
+    def _send_whole(self) -> dict[str, Array]:
+        cache = self._link.cache
+        if (seen := describe(cache, self._sequence).seen) != self._length:
             raise ValueError(f"{self._length} tokens were to be sent, but the sequence has {seen}")
-        self._upload.add(as_bytes(call("encode_whole", cache, self._sequence)))
+        self._upload.add(_snapshot.encode(cache, self._sequence))
         return {}
 
-    def _send_rest(self, cache: PagedKVCache) -> dict[str, Array]:
-        while (part := call("remaining_part", cache, self._port)) is not None:
-            self._upload.add(as_bytes(part))
-        if call("describe", cache, self._sequence)["dropped"]:
-            return {}
-        importance = call("importance", cache, call("hold", cache, self._sequence, self._length))
-        return {} if importance is None else {"importance": importance}
+    def _send_rest(self) -> dict[str, Array]:
+        cache = self._link.cache
+        while True:  # once, unless another thread pops meanwhile
+            facts = describe(cache, self._sequence)
+            if facts.in_step:
+                raise RuntimeError("end the forward step before the transfer")
+            if facts.committed + facts.dropped < self._length:
+                raise ValueError(
+                    f"{self._length} tokens were to be sent, but the sequence has {facts.committed}"
+                )
+            self._send_parts(to_the_end=True)
+            if min(self._sent) == self._length:
+                break
+        weights = None if facts.dropped else importance(cache, self._sequence, self._length)
+        return {} if weights is None else {"importance": weights}

@@ -1,4 +1,5 @@
-// As much of CUDA as cpp/cuda/ uses, for a C++ compiler. runtime.cc and threads.cc implement it.
+// As much of CUDA as cpp/backend/cuda/ uses, for a C++ compiler. runtime.cc and threads.cc
+// implement it.
 #pragma once
 
 #include <bit>

@@ -1,0 +1,72 @@
+// A backend owns the bytes of a cache's pools, and the kernels that work on them. It is called once
+// for a step, a layer or a range of tokens, never for a tile, and its arguments have been checked.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include "backend/config.h"
+
+namespace kvffi {
+
+// Tokens [begin, end) of one layer of a sequence.
+struct TokenRange {
+  PageTable table;  // in the layer's group
+  int64_t layer;
+  int64_t begin;
+  int64_t end;
+  // Only within the open step, with the cache locked. Read then gives what attention would see.
+  const SequencePlan* step = nullptr;
+};
+
+// Rows cover the step's tokens, in the order of the batch.
+struct AttentionArgs {
+  int64_t layer;
+  int64_t window;  // if positive, a query sees only this many latest positions
+  float scale;
+  HeadRows q;
+  HeadRows out;
+  float* lse = nullptr;  // optional [token, query head]: the base-2 log of the softmax's sum
+};
+
+// Keys and values of the step's tokens that are not stored, and so may have any sizes.
+struct UnstoredKeys {
+  HeadRows k;
+  HeadRows v;
+  int64_t num_heads;
+  int64_t k_dim;
+  int64_t v_dim;
+};
+
+class Backend : public PageStore {
+ public:
+  virtual DLDevice device() const = 0;
+  virtual const char* kernels() const = 0;  // their name, for people
+
+  // A step: Plan, then its layers, then KeepStep or DropStep. The cache is locked in each of them,
+  // and the plan lasts throughout. An MLA layer ignores `v`.
+  virtual void Plan(const StepPlan& plan) = 0;
+  virtual void Append(int64_t layer, HeadRows k, HeadRows v) = 0;
+  // Applies the layer's RoPE in either mode. The other attentions apply it only if it is inline.
+  virtual void AppendAndAttend(const AttentionArgs& args, HeadRows k, HeadRows v) = 0;
+  // Over what the layer held before the step, and `with_step` over what it has appended too.
+  virtual void Attend(const AttentionArgs& args, bool with_step) = 0;
+  virtual void AttendUnstored(const AttentionArgs& args, const UnstoredKeys& keys) = 0;
+  virtual void KeepStep() = 0;  // if it raises, the step is still open
+  virtual void DropStep() noexcept = 0;
+
+  // Contents, from and to the host's memory. Several threads may call these at once, without the
+  // lock, on tokens that a lease protects. They allocate nothing.
+  //
+  // Row 0 is token `begin`. Tokens to write must come from Paging::Grow, and a range of them must
+  // not start or end inside a tile that it has marked as sealed.
+  virtual void Read(const TokenRange& range, Side side, HeadRows rows) const = 0;
+  virtual void Write(const TokenRange& range, Side side, HeadRows rows) const = 0;
+  // Whole tiles as they are stored: [tile, KV head, record]. An open one comes out as if sealed.
+  virtual void Export(const TokenRange& range, Side side, std::byte* records) const = 0;
+  virtual void Import(const TokenRange& range, Side side, const std::byte* records) const = 0;
+};
+
+// The config must have its groups, and outlive the backend.
+std::unique_ptr<Backend> MakeCpuBackend(const CacheConfig& config);
+
+}  // namespace kvffi

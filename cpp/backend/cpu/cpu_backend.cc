@@ -1,0 +1,234 @@
+// The CPU's backend: joins the pools' bytes to the attention kernels.
+#include <cstring>
+
+#include "backend/cpu/dispatch.h"
+#include "backend/cpu/retriever.h"
+#include "backend/cpu/rope_tables.h"
+#include "backend/cpu/token_io.h"
+
+namespace kvffi {
+namespace {
+
+// A longer step's staged tiles go back to the system when it ends.
+constexpr int64_t kKeptStagingBytes = int64_t{16} << 20;
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const CacheConfig& config)
+      : config_(config), rope_(config.rope), local_rope_(config.local_rope) {
+    // A bad KVFFI_ISA or KVFFI_NUM_THREADS raises now, and not halfway through a change.
+    ActiveKernels();
+    NumThreads();
+    for (const LayerGroup& group : config.groups) stores_.emplace_back(group, config.page_size);
+    if (config.retrieval) retriever_.emplace(config, *config.retrieval);
+  }
+
+  DLDevice device() const override { return {kDLCPU, 0}; }
+  const char* kernels() const override { return ActiveKernels().name; }
+
+  void ReserveOpenBuffers(int32_t group, int64_t count) override {
+    stores_[group].ReserveOpenBuffers(count);
+  }
+
+  // NOLINTNEXTLINE(bugprone-exception-escape): edits neither allocate nor check
+  void Apply(std::span<const PageEdit> edits) noexcept override {
+    for (size_t begin = 0, end = 0; begin < edits.size(); begin = end) {
+      const PageEdit& first = edits[end++];
+      // Tiles are sealed together, so that the threads have more to share.
+      while (first.kind == PageEdit::kSeal && end < edits.size() && edits[end].kind == first.kind &&
+             edits[end].group == first.group) {
+        ++end;
+      }
+      stores_[first.group].Apply(edits.subspan(begin, end - begin));
+      if (retriever_) retriever_->Apply(first);
+    }
+  }
+
+  bool AreEqual(int32_t group, PageId a, PageId b) noexcept override {
+    return stores_[group].AreEqual(a, b);
+  }
+
+  void Plan(const StepPlan& plan) override {
+    plan_ = &plan;
+    rope_.ForgetStep();
+    local_rope_.ForgetStep();
+    staged_layer_ = -1;
+    spans_.clear();
+    for (const SequencePlan& seq : plan.sequences) {
+      spans_.push_back({.first_token = seq.first_token,
+                        .num_tokens = seq.num_tokens,
+                        .first_index = seq.first_index,
+                        .num_keys = seq.length(),
+                        .tree = seq.tree ? &*seq.tree : nullptr,
+                        .keys = &seq});
+    }
+  }
+
+  void Append(int64_t layer, HeadRows k, HeadRows v) override { Append(layer, k, v, {}); }
+
+  void AppendAndAttend(const AttentionArgs& args, HeadRows k, HeadRows v) override {
+    AttentionJob job = JobFor(args, config_.shape(args.layer));
+    RopeTables& tables = TablesOf(args.layer);
+    if (tables.rope().mode == RopeMode::kNormal &&
+        !tables.rope().rotation->RotateItself(plan_->positions, job.q, k)) {
+      job.rope = tables.ForStep(plan_->positions);
+    }
+    Append(args.layer, k, v, job.rope);
+    AttendStored(args, job, /*with_step=*/true);
+  }
+
+  void Attend(const AttentionArgs& args, bool with_step) override {
+    AttendStored(args, JobFor(args, config_.shape(args.layer)), with_step);
+  }
+
+  void AttendUnstored(const AttentionArgs& args, const UnstoredKeys& keys) override {
+    const LayerShape& shape = config_.shape(args.layer);
+    AttentionJob job = JobFor(args, {shape.num_qo_heads, keys.num_heads, keys.k_dim});
+    job.v_dim = keys.v_dim;
+    RopeTables& tables = TablesOf(args.layer);
+    if (tables.rope().mode == RopeMode::kInline) job.rope = tables.ForStep(plan_->positions);
+    SelectKeys(args.window, /*earlier=*/false, /*step=*/true);
+    RunAttention(job, PackedKeys(spans_, keys, tables.ForKeys(plan_->longest)));
+  }
+
+  void KeepStep() override {
+    if (retriever_) retriever_->KeepStep();
+    staging_.FreeIfOver(kKeptStagingBytes);
+  }
+
+  void DropStep() noexcept override {
+    if (retriever_) retriever_->DropStep();
+    staging_.FreeIfOver(kKeptStagingBytes);
+  }
+
+  void Read(const TokenRange& range, Side side, HeadRows rows) const override {
+    const LayerTiles tiles = TilesOf(range.layer);
+    ForEachPart(tiles.shape(), range, [&](const TokenRange& part, int64_t row) {
+      ReadTokens(tiles, part, side, rows.from(row), part.step ? StagedOf(part.layer) : nullptr);
+    });
+  }
+
+  void Write(const TokenRange& range, Side side, HeadRows rows) const override {
+    const LayerTiles tiles = TilesOf(range.layer);
+    ForEachPart(tiles.shape(), range, [&](const TokenRange& part, int64_t row) {
+      WriteTokens(tiles, part, side, rows.from(row));
+    });
+  }
+
+  void Export(const TokenRange& range, Side side, std::byte* records) const override {
+    const Dtype type = config_.shape(range.layer).storage.of(side);
+    ForEachRecord(range, side, [&](const RecordLanes& record, int64_t offset) {
+      ConvertRecord(ActiveKernels(), record, type, records + offset);
+    });
+  }
+
+  void Import(const TokenRange& range, Side side, const std::byte* records) const override {
+    const LayerShape& shape = config_.shape(range.layer);
+    ForEachRecord(range, side, [&](const RecordLanes& record, int64_t offset) {
+      std::memcpy(record.data, records + offset, shape.RecordSize(side, record.type));
+    });
+  }
+
+ private:
+  LayerTiles TilesOf(int64_t layer) const {
+    const auto [group, index] = config_.places[layer];
+    return {stores_[group], index * stores_[group].shape().num_kv_heads};
+  }
+
+  RopeTables& TablesOf(int64_t layer) { return config_.HasLocalRope(layer) ? local_rope_ : rope_; }
+
+  // Calls visit(record, its offset in [tile, KV head, record]) over whole tiles.
+  template <typename Visit>
+  void ForEachRecord(const TokenRange& range, Side side, const Visit& visit) const {
+    const LayerTiles tiles = TilesOf(range.layer);
+    const LayerShape& shape = tiles.shape();
+    const int64_t size = shape.RecordSize(side, shape.storage.of(side));
+    int64_t offset = 0;
+    range.table.ForEachRun(range.begin, range.end, [&](const Run& run) {
+      for (int64_t head = 0; head < shape.num_kv_heads; ++head, offset += size) {
+        visit(tiles.Find(range.table.Locate(run.tile), head).lanes(side, shape.head_dim), offset);
+      }
+    });
+  }
+
+  AttentionJob JobFor(const AttentionArgs& args, const LayerShape& shape) const {
+    return {.spans = spans_,
+            .num_heads = shape.num_kv_heads,
+            .group = shape.gqa_ratio(),
+            .k_dim = shape.head_dim,
+            .v_dim = shape.v_dim(),
+            .scale = args.scale,
+            .q = args.q,
+            .out = args.out,
+            .lse = args.lse};
+  }
+
+  // Says which keys the queries read: the `earlier` tokens, the `step`'s own, or both.
+  void SelectKeys(int64_t window, bool earlier, bool step) {
+    for (QuerySpan& span : spans_) {
+      span.window = window;
+      span.first_key = earlier ? 0 : span.first_index;
+      span.num_keys = span.first_index + (step ? span.num_tokens : 0);
+    }
+  }
+
+  const StagedTiles* StagedOf(int64_t layer) const {
+    return layer == staged_layer_ && staged_ ? &*staged_ : nullptr;
+  }
+
+  void Append(int64_t layer, HeadRows k, HeadRows v, TokenRope rope) {
+    const LayerTiles tiles = TilesOf(layer);
+    const LayerShape& shape = tiles.shape();
+    if (shape.quantized() && plan_->num_whole_tiles > 0) {
+      const TileLayout layout(shape, {shape.dtype, shape.dtype}, /*num_layers=*/1);
+      staged_ = {layout, staging_.Get<std::byte>(plan_->num_whole_tiles * layout.tile_bytes)};
+      staged_layer_ = layer;
+    }
+    const StagedTiles* staged = StagedOf(layer);
+    // A large batch of short appends is spread by sequence, and a long append by tokens.
+    const auto count = std::ssize(spans_);
+    const int64_t grain = plan_->num_tokens() < kTileTokens * count ? 8 : count;
+    ParallelRanges(count, grain, [&](int64_t begin, int64_t end) {
+      for (const SequencePlan& seq : std::span(plan_->sequences).subspan(begin, end - begin)) {
+        const TokenRange range = {seq.tables[config_.places[layer].group], layer, seq.first_index,
+                                  seq.length(), &seq};
+        ForEachPart(shape, range, [&](const TokenRange& part, int64_t row) {
+          row += seq.first_token;
+          WriteTokens(tiles, part, Side::kKey, k.from(row), staged, rope.from(row));
+          if (shape.latent()) return;
+          WriteTokens(tiles, part, Side::kValue, v.from(row), staged);
+        });
+      }
+    });
+  }
+
+  void AttendStored(const AttentionArgs& args, AttentionJob job, bool with_step) {
+    RopeTables& tables = TablesOf(args.layer);
+    if (tables.rope().mode == RopeMode::kInline) job.rope = tables.ForStep(plan_->positions);
+    SelectKeys(args.window, /*earlier=*/true, with_step);
+    const PagedKeys keys(TilesOf(args.layer), config_.places[args.layer].group,
+                         tables.ForKeys(plan_->longest), StagedOf(args.layer));
+    retriever_&& with_step ? retriever_->Attend(args.layer, job, keys) : RunAttention(job, keys);
+  }
+
+  const CacheConfig& config_;
+  std::vector<TileStore> stores_;  // by layer group
+  RopeTables rope_;
+  RopeTables local_rope_;
+  std::optional<Retriever> retriever_;
+
+  // Of the open step.
+  const StepPlan* plan_ = nullptr;
+  std::vector<QuerySpan> spans_;
+  Scratch staging_;
+  std::optional<StagedTiles> staged_;
+  int64_t staged_layer_ = -1;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> MakeCpuBackend(const CacheConfig& config) {
+  return std::make_unique<CpuBackend>(config);
+}
+
+}  // namespace kvffi

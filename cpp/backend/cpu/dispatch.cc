@@ -1,0 +1,76 @@
+#include "backend/cpu/dispatch.h"
+
+#include <atomic>
+#include <cctype>
+#include <cstdlib>
+#include <string>
+
+#include "support/error.h"
+
+namespace kvffi {
+
+namespace portable {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace neon {
+extern const Kernels kKernels;
+}
+
+namespace {
+
+std::atomic<const Kernels*> active = nullptr;
+
+std::vector<const Kernels*> Detect() {
+  std::vector<const Kernels*> usable;
+#if defined(__x86_64__)
+  // Every processor with AVX2 and FMA also converts float16.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+    usable.push_back(&avx512::kKernels);
+  }
+  if (has_avx2) usable.push_back(&avx2::kKernels);
+#elif defined(__aarch64__)
+  usable.push_back(&neon::kKernels);
+#endif
+  usable.push_back(&portable::kKernels);
+  return usable;
+}
+
+}  // namespace
+
+const std::vector<const Kernels*>& UsableKernels() {
+  static const std::vector<const Kernels*> usable = Detect();
+  return usable;
+}
+
+void ChooseKernels(std::string_view name) {
+  std::string plain;
+  for (const unsigned char c : name) {
+    if (std::isalnum(c) != 0) plain += static_cast<char>(std::tolower(c));
+  }
+  std::string names;
+  for (const Kernels* kernels : UsableKernels()) {
+    if (plain == kernels->name) {
+      active = kernels;
+      return;
+    }
+    names += Concat(names.empty() ? "" : ", ", kernels->name);
+  }
+  Fail(Error::kValue, "KVFFI_ISA is ", Quote(name), ", but this processor runs only: ", names);
+}
+
+const Kernels& ActiveKernels() {
+  if (active == nullptr) {
+    const char* forced = std::getenv("KVFFI_ISA");
+    ChooseKernels(forced != nullptr && *forced != '\0' ? forced : UsableKernels().front()->name);
+  }
+  return *active;
+}
+
+}  // namespace kvffi

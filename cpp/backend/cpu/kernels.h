@@ -1,0 +1,121 @@
+// The vectorized kernels, as one table per instruction set. They work on pointers and sizes, and
+// neither allocate nor raise.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/rows.h"
+#include "format/tile.h"
+#include "paging/tree_mask.h"
+
+namespace kvffi {
+
+inline constexpr int kBlockTiles = 8;
+inline constexpr int64_t kBlockTokens = kBlockTiles * kTileTokens;
+
+// For tiles that lie in vLLM's layout, in blocks of a multiple of 8 tokens. A tile's pointers are
+// then to its first 8 tokens, and these to its last 8. Only a block's last tile may be partial.
+struct VllmLayout {
+  int64_t head_size;
+  int64_t block_size;
+  const std::byte* high_k[kBlockTiles];
+  const std::byte* high_v[kBlockTiles];
+};
+
+// The tiles that one step of the online softmax covers, in ascending order.
+struct Block {
+  TileFormat format;
+  int count;
+  Tile tiles[kBlockTiles];
+  // Records to prefetch meanwhile. Pages lie anywhere, so the hardware cannot guess them.
+  const std::byte* next_k[kBlockTiles];
+  const std::byte* next_v[kBlockTiles];
+  const VllmLayout* vllm = nullptr;
+};
+
+// A query sees the keys at positions from `low` on whose index is below `high`. In a tree, the
+// query is the node at index high - 1.
+struct Visible {
+  int64_t low;
+  int64_t high;
+};
+
+// Query rows that share a KV head, and their running softmax. Scores are in base 2.
+struct QueryRows {
+  int64_t count;
+  int64_t k_dim;           // padded
+  int64_t v_dim;           // padded
+  const float* q;          // [count, k_dim], scaled
+  int16_t* q_int;          // [count, k_dim], for quantized keys: q = q_int * q_unit
+  float* q_unit;           // [count]
+  const Visible* visible;  // [count], with `high` ascending
+  const TreeMask* tree;    // or null
+  float* max;              // [count], starting at kNoScore
+  float* sum;              // [count, 16], to be added up
+  float* out;              // [count, v_dim], not yet divided by the sum
+};
+
+// Finite, so that a masked score less this is still minus infinity.
+inline constexpr float kNoScore = -3e38F;
+
+// Repeats `count` times: reads 8 rows of 8 entries from each of `low` and `high`, and writes them
+// transposed, side by side, as 8 rows of 16. Strides and steps are in entries.
+struct Transposition {
+  const uint16_t* low;
+  const uint16_t* high;
+  int64_t source_stride;
+  int64_t source_step;
+  uint16_t* target;
+  int64_t target_stride;
+  int64_t target_step;
+  int64_t count;
+};
+
+// Dot products of queries with the anchors of `count` pages, a multiple of 16.
+struct AnchorScores {
+  Dtype type;
+  int64_t num_heads;
+  int64_t group;
+  int64_t width;                    // a multiple of 16
+  const float* q;                   // [num_heads * group, width]
+  const std::byte* const* anchors;  // [num_heads, width] for each page, and for 16 more to prefetch
+  int64_t count;
+  float* scores;  // [num_heads * group, stride]
+  int64_t stride;
+};
+
+struct Kernels {
+  const char* name;
+
+  // Fills q_int and q_unit.
+  void (*round_queries)(const QueryRows& rows);
+  // Adds a block to the running softmax.
+  void (*attend)(const QueryRows& rows, const Block& block);
+  // Writes 2^(score - rows.max) to weights[row][kBlockTokens], and 0 for keys that a row cannot
+  // see.
+  void (*weigh)(const QueryRows& rows, const Block& block, float* weights);
+
+  void (*score_anchors)(const AnchorScores& job);
+
+  // Rows of any length.
+  void (*widen)(Dtype type, const std::byte* source, int64_t count, float* target);
+  void (*narrow)(const float* source, int64_t count, Dtype type, std::byte* target);
+  void (*rotate)(RopeShape shape, const float* cos, const float* sin, float* x);
+
+  // Rows of a multiple of 16 entries.
+  void (*scale)(float* x, float factor, int64_t count);
+  // x = 2^((x - its maximum) * sharpness); returns the sum.
+  float (*exponentiate)(float* x, float sharpness, int64_t count);
+  // target = target * keep + source * weight
+  void (*blend)(float* target, float keep, const float* source, float weight, int64_t count);
+
+  // A record of any type as a float32 record.
+  void (*expand)(Dtype type, Side side, int64_t dim, const std::byte* record, float* target);
+  // Rotates a float32 key record. `table` is [2 * shape.dim, 16], cosines then sines, for 16
+  // positions, and the next 16 follow it; lane 0 takes column `shift`.
+  void (*rotate_keys)(RopeShape shape, const float* table, int shift, float* keys);
+  void (*transpose)(const Transposition& job);
+};
+
+}  // namespace kvffi

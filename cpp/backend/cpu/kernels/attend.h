@@ -1,0 +1,146 @@
+// One block of attention: scores, mask, online softmax, weighted values.
+#pragma once
+
+#include "backend/cpu/kernels/integer_products.h"
+#include "backend/cpu/kernels/vllm_products.h"
+
+namespace kvffi::KVFFI_ISA {
+
+inline constexpr int kMaxRows = Greater(kFloatRows, kIntRows);
+
+// Calls `call` with `count`, which is at most R, as a template argument.
+template <int R, typename Call>
+KVFFI_INLINE void ForRows(int count, Call call) {
+  if constexpr (R > 1) {
+    if (count < R) return ForRows<R - 1>(count, call);
+  }
+  call.template operator()<R>();
+}
+
+template <Side kSide>
+void Multiply(int count, const Pass& pass) {
+  constexpr bool kKeys = kSide == Side::kKey;
+  ForType(kKeys ? pass.block.format.k : pass.block.format.v, [&]<Dtype kType>() {
+    if constexpr (IsQuantized(kType)) {
+      ForRows<kIntRows>(
+          count, [&]<int R>() { kKeys ? IntScores<kType, R>(pass) : IntValues<kType, R>(pass); });
+    } else if (pass.block.vllm != nullptr) {
+      ForRows<kVllmRows>(
+          count, [&]<int R>() { kKeys ? VllmScores<kType, R>(pass) : VllmValues<kType, R>(pass); });
+    } else {
+      ForRows<kFloatRows>(count, [&]<int R>() {
+        kKeys ? FloatScores<kType, R>(pass) : FloatValues<kType, R>(pass);
+      });
+    }
+  });
+}
+
+inline void MaskTree(const TreeMask& tree, Visible visible, const Tile& tile, float* scores) {
+  const int32_t query = tree.enter[visible.high - 1 - tree.start];
+  for (int lane = tile.begin; lane < tile.end; ++lane) {
+    const int64_t node = tile.index + lane - tree.start;
+    if (node < 0) continue;
+    const bool ancestor = tree.enter[node] <= query && query < tree.leave[node];
+    if (!ancestor || tree.start + tree.depth[node] < visible.low) scores[lane] = kMinusInfinity;
+  }
+}
+
+inline void Mask(const Pass& pass, Visible visible, float* scores) {
+  const TreeMask* tree = pass.rows.tree;
+  // Within a tree, positions are not indices.
+  const int64_t low = tree != nullptr ? Lesser(visible.low, tree->start) : visible.low;
+  for (int64_t t = 0; t < pass.tiles; ++t, scores += 16) {
+    const Tile& tile = pass.block.tiles[t];
+    const auto begin = Lesser<int64_t>(Greater<int64_t>(tile.begin, low - tile.index), 16);
+    const auto end = Greater<int64_t>(Lesser<int64_t>(tile.end, visible.high - tile.index), 0);
+    if (end - begin < 16) {
+      Store(scores, SelectLanes(static_cast<int>(begin), static_cast<int>(end), Load(scores),
+                                Splat(kMinusInfinity)));
+    }
+    if (tree != nullptr && tile.index + tile.end > tree->start) {
+      MaskTree(*tree, visible, tile, scores);
+    }
+  }
+}
+
+// Turns the scores of `count` rows into weights. Each stage runs for all rows before the next
+// starts, so that their long dependency chains overlap.
+inline void Softmax(const Pass& pass, int count, float* keep) {
+  const int64_t length = pass.tiles * int64_t{16};
+  float* max = pass.rows.max + pass.first;
+  for (int r = 0; r < count; ++r) {
+    const float* scores = pass.scores + r * kBlockTokens;
+    Vec largest = Load(scores);
+    for (int64_t i = 16; i < length; i += 16) largest = Max(largest, Load(scores + i));
+    const float raised = Greater(max[r], MaxOf(largest));
+    keep[r] = Exp2(Broadcast(max[r] - raised))[0];
+    max[r] = raised;
+  }
+  for (int r = 0; r < count; ++r) {
+    float* scores = pass.scores + r * kBlockTokens;
+    float* sum = pass.rows.sum + (pass.first + r) * 16;
+    const Vec shift = Splat(max[r]);
+    Vec total = Load(sum) * keep[r];
+    for (int64_t i = 0; i < length; i += 16) {
+      const Vec weights = Exp2(Load(scores + i) - shift);
+      Store(scores + i, weights);
+      total = total + weights;
+    }
+    Store(sum, total);
+  }
+}
+
+// Calls use(pass, count) with the masked scores of each group of rows that sees part of the block.
+template <typename Use>
+KVFFI_INLINE void ForEachPass(const QueryRows& rows, const Block& block, Use use) {
+  const bool integers = IsQuantized(block.format.k) || IsQuantized(block.format.v);
+  const int64_t start = block.tiles[0].index;
+  const int64_t end = block.tiles[block.count - 1].index + 16;
+  bool whole = rows.tree == nullptr || rows.tree->start >= end;
+  for (int t = 0; t < block.count; ++t) whole &= block.tiles[t].end - block.tiles[t].begin == 16;
+
+  alignas(kCacheLine) float scores[kMaxRows * kBlockTokens];
+  float keep[kMaxRows];
+  // Groups of even size: 8 rows run as 4 and 4, since 6 and 2 would leave units idle.
+  int64_t groups = CeilDiv(rows.count, integers                ? kIntRows
+                                       : block.vllm != nullptr ? kVllmRows
+                                                               : kFloatRows);
+  for (int64_t first = 0; groups > 0; --groups) {
+    const auto count = static_cast<int>(CeilDiv(rows.count - first, groups));
+    Pass pass{rows, block, first, block.count, scores, keep};
+    first += count;
+    for (; pass.tiles > 0; --pass.tiles) {
+      const Tile& last = block.tiles[pass.tiles - 1];
+      if (last.index + last.begin < rows.visible[first - 1].high) break;
+    }
+    if (pass.tiles == 0) continue;
+    Multiply<Side::kKey>(count, pass);
+    for (int r = 0; r < count; ++r) {
+      const Visible visible = rows.visible[pass.first + r];
+      if (whole && visible.low <= start && visible.high >= end) continue;
+      Mask(pass, visible, scores + r * kBlockTokens);
+    }
+    use(pass, count, keep);
+  }
+}
+
+inline void Attend(const QueryRows& rows, const Block& block) {
+  ForEachPass(rows, block, [](const Pass& pass, int count, float* keep) {
+    Softmax(pass, count, keep);
+    Multiply<Side::kValue>(count, pass);
+  });
+}
+
+inline void Weigh(const QueryRows& rows, const Block& block, float* weights) {
+  __builtin_memset(weights, 0, rows.count * kBlockTokens * sizeof(float));
+  ForEachPass(rows, block, [&](const Pass& pass, int count, float* /*keep*/) {
+    for (int64_t r = 0; r < count; ++r) {
+      const Vec shift = Splat(rows.max[pass.first + r]);
+      for (int64_t at = r * kBlockTokens; at < r * kBlockTokens + pass.tiles * 16L; at += 16) {
+        Store(weights + pass.first * kBlockTokens + at, Exp2(Load(pass.scores + at) - shift));
+      }
+    }
+  });
+}
+
+}  // namespace kvffi::KVFFI_ISA

@@ -1,0 +1,25 @@
+// Includes isa/KVFFI_ISA.h. Each such file has the few operations on one hardware vector that
+// compilers do not derive well from plain vector expressions. No other file knows an instruction
+// set.
+//
+//   kFloatRows, kIntRows  how many query rows keep their accumulators in registers at once
+//   Max                   Max(a, NaN) is NaN
+//   FromHalf, ToHalf      float16 to float32 and back
+//   Widen, Narrow         16-bit integers to 32-bit ones, and back for those that fit unsigned
+//   MulPairs              multiplies 16-bit lanes and adds neighbours
+//   MulQ15                the rounded product of fractions of 2^15
+//   Pin                   stops the compiler from regrouping integer sums, which would spill
+//   RoundBoth             the nearest 16-bit integers of two vectors, one after the other
+//   AddNeighbours         the sums of neighbouring lanes: those of `a`, then those of `b`
+//   Repeat<kCount>        fills a vector with 4 or 8 floats, over and over
+//   Fold                  combines the lanes, in the order of a tree
+//   Octets, LoadOctets    rows of eight 16-bit entries, two side by side if registers are that wide
+//   ZipLow, ZipHigh       interleave the first and the last halves of two such rows
+#pragma once
+
+#define KVFFI_QUOTE(text) #text
+#define KVFFI_TEXT(text) KVFFI_QUOTE(text)
+
+// clang-format off
+#include KVFFI_TEXT(backend/cpu/kernels/isa/KVFFI_ISA.h)  // NOLINT
+// clang-format on

@@ -1,0 +1,25 @@
+// Compiled once for each instruction set, with KVFFI_ISA as its name and namespace.
+#include "backend/cpu/kernels/anchors.h"
+#include "backend/cpu/kernels/attend.h"
+#include "backend/cpu/kernels/convert.h"
+
+namespace kvffi::KVFFI_ISA {
+
+extern const Kernels kKernels = {
+    .name = KVFFI_TEXT(KVFFI_ISA),
+    .round_queries = RoundQueries,
+    .attend = Attend,
+    .weigh = Weigh,
+    .score_anchors = ScoreAnchors,
+    .widen = WidenRow,
+    .narrow = NarrowRow,
+    .rotate = Rotate,
+    .scale = Scale,
+    .exponentiate = Exponentiate,
+    .blend = Blend,
+    .expand = Expand,
+    .rotate_keys = RotateKeys,
+    .transpose = Transpose,
+};
+
+}  // namespace kvffi::KVFFI_ISA

@@ -1,0 +1,300 @@
+#include "backend/cpu/retriever.h"
+
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "backend/cpu/dispatch.h"
+#include "support/threads.h"
+
+namespace kvffi {
+namespace {
+
+// A prefill's last queries stand for those to come, and weighing with all would cost half as much
+// again as the attention itself.
+constexpr int64_t kWeighedQueries = 128;
+
+// The listed pages of each unit, as if they were one short sequence.
+class ChosenKeys final : public PagedKeys {
+ public:
+  ChosenKeys(const PagedKeys& all, int64_t page_size, const PageChoice& choice, int64_t num_units,
+             int64_t num_heads)
+      : PagedKeys(all),
+        page_size_(page_size),
+        choice_(choice),
+        count_(std::ssize(choice.read) / num_units),
+        heads_per_unit_(num_heads / num_units),
+        heads_per_kv_head_(num_heads / all.tiles().shape().num_kv_heads) {}
+
+  void Scan(const KeyRange& range, BlockSink& sink) const override {
+    const int64_t size = page_size_;
+    const int32_t* places = choice_.read.data() + range.head / heads_per_unit_ * count_;
+    TileStream stream(options_, range, sink);
+    for (int64_t i = range.begin / size; i * size < range.end; ++i) {
+      const int64_t shift = (places[i] - i) * size;
+      Push(range.span, range.head / heads_per_kv_head_, std::max(range.begin, i * size) + shift,
+           std::min(range.end, (i + 1) * size) + shift, stream);
+    }
+    stream.Finish();
+  }
+
+ private:
+  const int64_t page_size_;
+  const PageChoice& choice_;
+  const int64_t count_;
+  const int64_t heads_per_unit_;
+  const int64_t heads_per_kv_head_;
+};
+
+// Writes the indices of the `wanted` largest votes, smallest first if `ranked`. Ties go to the
+// later.
+void PickLargest(std::span<const float> votes, int64_t wanted, bool ranked, int32_t* picks) {
+  // Votes are not negative, so their bits are in order. NaN is too, which comparing floats is not.
+  const auto bits = [&](int64_t i) { return std::bit_cast<uint32_t>(votes[i]); };
+  const auto count = std::ssize(votes);
+  // The maxima of twice as many groups as wanted give a bar that few more than `wanted` pass.
+  thread_local std::vector<uint32_t> maxima;
+  maxima.assign(std::min(count, 2 * wanted), 0);
+  for (int64_t start = 0; start < count; start += std::ssize(maxima)) {
+    const int64_t size = std::min(std::ssize(maxima), count - start);
+    for (int64_t i = 0; i < size; ++i) maxima[i] = std::max(maxima[i], bits(start + i));
+  }
+  std::ranges::nth_element(maxima, maxima.end() - wanted);
+  const uint32_t bar = *(maxima.end() - wanted);
+  thread_local std::vector<uint64_t> passed;
+  passed.resize(count + 1);
+  uint64_t* end = passed.data();
+  for (int64_t i = 0; i < count; ++i) {
+    *end = uint64_t{bits(i)} << 32 | i;
+    end += bits(i) >= bar ? 1 : 0;
+  }
+  std::nth_element(passed.data(), end - wanted, end);
+  if (ranked) std::sort(end - wanted, end);
+  std::transform(end - wanted, end, picks,
+                 [](uint64_t entry) { return static_cast<int32_t>(entry); });
+}
+
+}  // namespace
+
+Retriever::Retriever(const CacheConfig& config, const RetrievalConfig& settings)
+    : config_(config),
+      settings_(settings),
+      first_pages_(settings.FirstPages(config.page_size)),
+      latest_pages_(settings.LatestPages(config.page_size)),
+      num_picks_(settings.budget / config.page_size - first_pages_ - latest_pages_),
+      num_units_(settings.NumUnits(config)) {
+  for (const LayerGroup& group : config.groups) anchors_.emplace_back(config, settings, group);
+}
+
+void Retriever::Apply(const PageEdit& edit) const {
+  const Anchors& anchors = anchors_[edit.group];
+  if (edit.kind == PageEdit::kInvalidate) anchors.Forget(static_cast<PageId>(edit.target));
+  if (edit.kind == PageEdit::kDiscard && edit.source >= 0) {
+    anchors.Discard(static_cast<PageId>(CeilDiv(edit.source * kTileTokens, config_.page_size)),
+                    static_cast<PageId>(edit.target * kTileTokens / config_.page_size));
+  }
+}
+
+// The layer's own last choice while it is recent enough, or else that of the layer that it follows.
+const PageChoice* Retriever::Reusable(const LayerKeys& keys) const {
+  const int64_t layer = keys.layer;
+  const PageChoice& own = keys.seq.retrieval->choices[layer];
+  if (own.length > 0 && keys.seq.length() - own.length < settings_.token_step &&
+      keys.num_pages() - CeilDiv(own.length, config_.page_size) <= num_picks_) {
+    return &own;
+  }
+  const int64_t leader =
+      layer - (config_.first_layer + layer - settings_.dense_layers) % settings_.layer_step;
+  if (leader == layer || leader < 0) return nullptr;
+  return keys.seq.retrieval->LastChoice(leader, keys.seq.length());
+}
+
+// Each query head votes with a softmax over the pages, so that no head outvotes the others by the
+// size of its logits.
+void Retriever::Pick(const LayerKeys& keys, const AttentionJob& job, PageChoice& choice) const {
+  const int64_t units = num_units_;
+  choice.length = 0;
+  choice.picks.resize(units * num_picks_);
+  if (num_picks_ > 0) {
+    const int64_t full = keys.num_pages() - 1;  // the always-read ones too, for the softmax
+    const int64_t stride = RoundUp(full, 16) + 16;
+    const int64_t heads = config_.num_qo_heads / units;
+    thread_local Scratch scratch;
+    auto* scores = scratch.Get<float>(config_.num_qo_heads * stride);
+    anchors_[config_.places[keys.layer].group].Score(keys, full, job, scores, stride);
+    ParallelFor(units, [&](int64_t unit) {
+      const Kernels& kernels = ActiveKernels();
+      float* votes = scores + unit * heads * stride;
+      for (int64_t head = 0; head < heads; ++head) {
+        float* row = votes + head * stride;
+        std::fill(row + full, row + stride, -std::numeric_limits<float>::infinity());
+        const float sum = kernels.exponentiate(row, settings_.sharpness(), stride);
+        head == 0 ? kernels.scale(votes, 1 / sum, stride)
+                  : kernels.blend(votes, 1, row, 1 / sum, stride);
+      }
+      PickLargest({votes + first_pages_, votes + full + 1 - latest_pages_}, num_picks_,
+                  settings_.token_step > 1, choice.picks.data() + unit * num_picks_);
+    });
+  }
+  choice.length = keys.seq.length();
+}
+
+// Pages that were among the latest when the choice was made never stood for it, so they stay, in
+// place of the weakest picks.
+void Retriever::ListPages(const LayerKeys& keys, PageChoice& choice) const {
+  const int64_t chosen_among = CeilDiv(choice.length, config_.page_size);
+  const int64_t newer = keys.num_pages() - chosen_among;
+  const int64_t count = first_pages_ + num_picks_ + latest_pages_;
+  choice.read.resize(num_units_ * count);
+  thread_local std::vector<uint64_t> marks;  // a bit for each page: quicker than sorting
+  for (int64_t unit = 0; unit < num_units_; ++unit) {
+    marks.assign(CeilDiv(chosen_among, 64), 0);
+    for (int64_t i = newer; i < num_picks_; ++i) {
+      const int64_t place = first_pages_ + choice.picks[unit * num_picks_ + i];
+      marks[place / 64] |= uint64_t{1} << place % 64;
+    }
+    int32_t* read = choice.read.data() + unit * count;
+    std::iota(read, read + first_pages_, 0);
+    read += first_pages_;
+    for (size_t word = 0; word < marks.size(); ++word) {
+      for (uint64_t bits = marks[word]; bits != 0; bits &= bits - 1) {
+        *read++ = static_cast<int32_t>(word * 64 + std::countr_zero(bits));
+      }
+    }
+    std::iota(read, read + latest_pages_ + newer,
+              static_cast<int32_t>(chosen_among - latest_pages_));
+  }
+  choice.read_length = keys.seq.length();
+}
+
+void Retriever::AttendSparsely(const LayerKeys& keys, AttentionJob job) {
+  keys.seq.retrieval->choices.resize(config_.num_layers);
+  PageChoice& choice = keys.seq.retrieval->choices[keys.layer];
+  if (num_replaced_ == replaced_.size()) replaced_.emplace_back();
+  replaced_[num_replaced_].second = choice;
+  replaced_[num_replaced_++].first = &choice;
+  if (const PageChoice* reused = Reusable(keys)) {
+    choice.length = reused->length;
+    choice.picks = reused->picks;
+  } else {
+    Pick(keys, job, choice);
+  }
+  ListPages(keys, choice);
+  if (settings_.measure) {  // keeps the log-sums of dense attention; its output is overwritten
+    RunAttention(job, keys.source);
+    const float* sums = &job.LogSum(job.spans[0].first_token, 0);
+    choice.shares.assign(sums, sums + config_.num_qo_heads);
+  }
+
+  QuerySpan span = job.spans[0];
+  const int64_t skipped = keys.num_pages() - std::ssize(choice.read) / num_units_;
+  span.num_keys -= skipped * config_.page_size;
+  job.spans = {&span, 1};
+  job.heads_apart = settings_.selection != Selection::kLayer;
+  if (settings_.selection == Selection::kQueryHead) job.num_heads *= std::exchange(job.group, 1);
+  const ChosenKeys chosen(keys.source, config_.page_size, choice, num_units_, job.num_heads);
+  RunAttention(job, chosen);
+  Accumulate(keys, job, chosen);
+  for (int64_t head = 0; settings_.measure && head < config_.num_qo_heads; ++head) {
+    choice.shares[head] =
+        std::min(1.0F, std::exp2(job.LogSum(span.first_token, head) - choice.shares[head]));
+  }
+}
+
+bool Retriever::Accumulates(int64_t layer) const {
+  return settings_.anchor == Anchor::kImportant && settings_.accumulate &&
+         config_.IsSparseLayer(layer);
+}
+
+// Notes the attention that each key got, among those that were `read`.
+void Retriever::Accumulate(const LayerKeys& keys, AttentionJob job, const KeySource& read) {
+  const int64_t layer = keys.layer;
+  QuerySpan span = job.spans[0];
+  if (!Accumulates(layer) || span.tree != nullptr) return;
+  const int64_t skipped = std::max<int64_t>(0, span.num_tokens - kWeighedQueries);
+  span.first_token += skipped;
+  span.first_index += skipped;
+  span.num_tokens -= skipped;
+  job.spans = {&span, 1};
+  const int64_t heads = config_.num_qo_heads;
+  weights_.assign(heads * keys.seq.length(), 0);
+  WeighKeys(job, read, [&](const TileWeights& found) {
+    for (int lane = found.tile.begin; lane < found.tile.end; ++lane) {
+      weights_[found.query_head * keys.seq.length() + found.tile.index + lane] +=
+          found.weights[lane];
+    }
+  });
+  for (int64_t i = 0; i < std::ssize(weights_); ++i) {
+    if (weights_[i] == 0) continue;
+    gains_.push_back(
+        {&keys.seq,
+         (i % keys.seq.length() * config_.num_layers + layer) * heads + i / keys.seq.length(),
+         weights_[i]});
+  }
+}
+
+// Measuring and accumulating read the queries after the output is written, and need log-sums.
+AttentionJob Retriever::ForSecondPass(AttentionJob job) {
+  const int64_t tokens = job.spans.back().first_token + job.spans.back().num_tokens;
+  const int64_t heads = config_.num_qo_heads;
+  if (job.lse == nullptr) job.lse = log_sums_.Get<float>(tokens * heads);
+  if (job.q.data != job.out.data) return job;
+  const HeadRows copy = HeadRows::Dense(queries_.Get<float>(tokens * heads * job.k_dim), heads,
+                                        job.k_dim, job.q.type);
+  for (int64_t i = 0; i < tokens * heads; ++i) {
+    std::copy_n(job.q.at(i / heads, i % heads), copy.head_stride, copy.at(i / heads, i % heads));
+  }
+  job.q = copy;
+  return job;
+}
+
+void Retriever::Attend(int64_t layer, AttentionJob job, const PagedKeys& source) {
+  if (settings_.measure || Accumulates(layer)) job = ForSecondPass(job);
+  const std::span<const QuerySpan> spans = job.spans;
+  const auto plan_of = [](const QuerySpan& span) -> const SequencePlan& {
+    return *static_cast<const SequencePlan*>(span.keys);
+  };
+  dense_spans_.clear();
+  for (const QuerySpan& span : spans) {
+    if (!config_.ReadsSparsely(layer, plan_of(span))) dense_spans_.push_back(span);
+  }
+  job.spans = dense_spans_;
+  RunAttention(job, source);
+  const size_t earlier_gains = gains_.size();
+  try {
+    for (const QuerySpan& span : spans) {
+      const LayerKeys keys = {layer, source, plan_of(span)};
+      job.spans = {&span, 1};
+      config_.ReadsSparsely(layer, keys.seq) ? AttendSparsely(keys, job)
+                                             : Accumulate(keys, job, source);
+    }
+  } catch (...) {  // the layer may be run again
+    gains_.resize(earlier_gains);
+    throw;
+  }
+}
+
+void Retriever::KeepStep() {
+  const int64_t per_token = config_.num_layers * config_.num_qo_heads;
+  for (const Gain& gain : gains_) {
+    ReserveFor(gain.seq->retrieval->importance, gain.seq->length() * per_token);
+  }
+  for (const Gain& gain : gains_) {
+    std::vector<float>& importance = gain.seq->retrieval->importance;
+    importance.resize(gain.seq->length() * per_token);
+    importance[gain.at] += gain.weight;
+  }
+  gains_.clear();
+  num_replaced_ = 0;
+}
+
+void Retriever::DropStep() noexcept {
+  gains_.clear();
+  while (num_replaced_ > 0) {
+    auto& [choice, earlier] = replaced_[--num_replaced_];
+    std::swap(*choice, earlier);
+  }
+}
+
+}  // namespace kvffi

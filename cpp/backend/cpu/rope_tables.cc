@@ -1,0 +1,35 @@
+#include "backend/cpu/rope_tables.h"
+
+#include <numeric>
+
+namespace kvffi {
+
+TokenRope RopeTables::ForStep(std::span<const int32_t> positions) {
+  if (!has_step_) {
+    step_table_.resize(positions.size() * 2 * rope_.rotation->shape.dim);
+    rope_.rotation->Tabulate(positions, step_table_.data());
+    has_step_ = true;
+  }
+  return {rope_.rotation->shape, step_table_.data()};
+}
+
+KeyRope RopeTables::ForKeys(int64_t length) {
+  if (rope_.mode != RopeMode::kInline) return {};
+  constexpr int64_t kChunk = 64;
+  const RopeShape shape = rope_.rotation->shape;
+  // A tile that starts at the last key reads on into the next two groups of 16 positions.
+  for (; num_positions_ < length + 2 * kTileTokens; num_positions_ += kChunk) {
+    std::array<int32_t, kChunk> positions;
+    std::iota(positions.begin(), positions.end(), static_cast<int32_t>(num_positions_));
+    std::vector<float> rows(kChunk * 2 * shape.dim);
+    rope_.rotation->Tabulate(positions, rows.data());
+    key_table_.resize(KeyRope::Offset(shape, num_positions_ + kChunk));
+    for (int64_t i = 0; i < kChunk; ++i) {
+      float* column = key_table_.data() + KeyRope::Offset(shape, positions[i]);
+      for (int64_t d = 0; d < 2 * shape.dim; ++d) column[d * 16] = rows[i * 2 * shape.dim + d];
+    }
+  }
+  return {shape, key_table_.data()};
+}
+
+}  // namespace kvffi

@@ -1,0 +1,32 @@
+// Moves a sequence's keys and values between its tiles and rows. Row 0 is token `begin`.
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cpu/attention.h"
+#include "backend/cpu/tile_store.h"
+#include "support/threads.h"
+
+namespace kvffi {
+
+// These run on the calling thread, under the rules of Backend::Read and Backend::Write. `staged`
+// needs the range's `step`.
+void WriteTokens(const LayerTiles& tiles, const TokenRange& range, Side side, HeadRows rows,
+                 const StagedTiles* staged = nullptr, TokenRope rope = {});
+void ReadTokens(const LayerTiles& tiles, const TokenRange& range, Side side, HeadRows rows,
+                const StagedTiles* staged = nullptr);
+
+// Calls body(part, its first row) on all threads, over parts of a range that share no tile.
+template <typename Body>
+void ForEachPart(const LayerShape& shape, const TokenRange& range, const Body& body) {
+  const int64_t width = shape.num_kv_heads * shape.head_dim;
+  const int64_t grain = RoundUp(CeilDiv(int64_t{1} << 15, width), kTileTokens);
+  if (range.end - range.begin <= grain) return body(range, 0);
+  const int64_t origin = range.begin - range.table.Offset(range.begin) % kTileTokens;
+  ParallelRanges(range.end - origin, grain, [&](int64_t begin, int64_t end) {
+    begin = std::max(range.begin, origin + begin);
+    body(TokenRange{range.table, range.layer, begin, origin + end, range.step},
+         begin - range.begin);
+  });
+}
+
+}  // namespace kvffi

@@ -1,0 +1,34 @@
+#include "cache/late_window.h"
+
+#include "support/error.h"
+
+namespace kvffi {
+
+bool MarkOtherWindow(Sequence& seq, int64_t before, int64_t now) {
+  const int64_t sound = std::min(before, now);  // up to here, a token sees all before it either way
+  if (before == now || seq.length + seq.window.dropped <= sound) return false;
+  seq.MarkInexact(seq.window.dropped > 0 ? std::min(sound, seq.window.sinks) : sound);
+  if (seq.loaded_length > sound) seq.usable_length = std::min(seq.usable_length, sound);
+  return seq.loaded_length <= sound;
+}
+
+bool ChangeLayerWindow(CacheState& cache, int64_t size, const Sequence* fitting) {
+  const int64_t before = std::exchange(cache.identity.late_window, size);
+  if (size != before && cache.longest_published > std::min(size, before)) {
+    cache.paging.UnpublishAll();
+  }
+  bool computed_wrongly = false;
+  for (auto& [id, seq] : cache.sequences) {
+    if (&seq != fitting) computed_wrongly |= MarkOtherWindow(seq, before, size);
+  }
+  return computed_wrongly;
+}
+
+void CheckUsable(const CacheState& cache, SeqId id, const Sequence& seq) {
+  if (seq.length <= seq.usable_length) return;
+  Fail(Error::kSnapshot, id.Name(), " was loaded with keys that were computed under another layer ",
+       "window than the model's ", cache.identity.late_window, ", so those after token ",
+       seq.usable_length, " are wrong; compute them again");
+}
+
+}  // namespace kvffi

@@ -1,0 +1,127 @@
+#include "cache/lease.h"
+
+#include "cache/late_window.h"
+#include "support/error.h"
+
+namespace kvffi {
+
+Lease::Lease(CacheState& cache, SeqId id, Purpose purpose, const SequenceListener* listener)
+    : cache_(cache), id_(id), lock_(cache.Lock()), remove_(purpose == kNew) {
+  if (purpose != kNew) seq_ = &Acquire(purpose, listener);
+  identity_ = cache.identity;
+  ReserveFor(cache.leases, cache.leases.size() + 1);
+  if (purpose == kNew) seq_ = &cache.sequences.Add(id, [&] { return cache.paging.Start(); });
+  cache.leases.push_back(this);
+  exact_length_ = seq_->exact_length;
+  is_user_ = seq_->growth == nullptr;
+  if (is_user_) seq_->user = ThisThread();
+  // The zeros that kInspect reads in a step are about to be overwritten, so it keeps the lock.
+  if (is_user_ || purpose == kSend) Unlock();
+}
+
+CachedSequence& Lease::Acquire(Purpose purpose, const SequenceListener* listener) {
+  const auto is_leased = [](const CachedSequence& seq) {
+    return seq.user != kNoThread && seq.growth == nullptr;
+  };
+  while (purpose == kSend && is_leased(cache_.sequences.Find(id_))) cache_.Wait(lock_);
+  CachedSequence& seq = purpose == kSend      ? cache_.sequences.Find(id_)
+                        : purpose == kInspect ? cache_.Peek(lock_, id_)
+                                              : cache_.Await(lock_, id_);
+  if (listener != nullptr) CheckListener(seq, listener);
+  if (purpose == kFill) {
+    if (!seq.has_reservation()) Fail(Error::kRuntime, id_.Name(), " is not being imported");
+  } else if (purpose == kIdle || seq.growth == nullptr || !cache_.step) {
+    CheckIdle(id_, seq);
+  } else if (purpose == kInspect) {
+    cache_.step->ZeroMissingLayers(seq);
+    inspected_step_ =
+        &cache_.step->plan().sequences[seq.growth - cache_.step_memory.growths.data()];
+  } else {
+    for (int64_t layer = 0; layer < config().num_layers; ++layer) {
+      tokens_in_.push_back(cache_.TokensIn(seq, layer));
+    }
+    reading_step_ = std::shared_lock(cache_.step_memory.readers);
+  }
+  return seq;
+}
+
+Lease::~Lease() {  // NOLINT(bugprone-exception-escape): letting go allocates nothing
+  if (reading_step_) reading_step_.unlock();  // first, as the step may wait for it with the lock
+  Relock();
+  Release();
+}
+
+void Lease::Release() {
+  if (growth_) cache_.paging.Undo(*growth_);
+  if (is_user_) {
+    seq_->user = kNoThread;
+    seq_->filled_length = kNoLimit;
+  }
+  if (remove_) cache_.paging.Release(cache_.sequences.Extract(id_).mapped());
+  std::erase(cache_.leases, this);
+  cache_.WakeWaiters();
+}
+
+void Lease::Relock() {
+  if (!lock_) lock_.lock();
+}
+
+// Pages that share tiles keep the lock, because kernels load whole tiles, other pages' lanes too.
+void Lease::Unlock() {
+  if (config().page_size % kTileTokens == 0) lock_.unlock();
+}
+
+TokenRange Lease::Slots(int64_t layer, int64_t begin, int64_t end) const {
+  TokenRange range = Tokens(layer, begin, end);
+  range.table.gap = 0;
+  range.table.length = end;
+  return range;
+}
+
+void Lease::Grow(int64_t count) {
+  CheckCommitted(id_, *seq_);
+  if (count == 0) return;
+  Relock();
+  Growth growth = {seq_, count};
+  cache_.paging.Grow({&growth, 1});
+  growth_ = growth;
+  seq_->filled_length = growth.old_length;
+  Unlock();
+}
+
+void Lease::Keep(const LoadedState* loaded) {
+  Relock();
+  CachedSequence& seq = *seq_;
+  if (loaded != nullptr && !loaded->importance.empty() && growth_) {
+    std::vector<float>& importance = seq.retrieval.importance;
+    const int64_t earlier = growth_->old_length * config().num_layers * config().num_qo_heads;
+    ReserveFor(importance, earlier + loaded->importance.size());
+    importance.resize(earlier);
+    importance.insert(importance.end(), loaded->importance.begin(), loaded->importance.end());
+  }
+  const bool grew = growth_.has_value();
+  if (growth_) cache_.paging.Confirm(*growth_);
+  growth_.reset();
+  if (loaded != nullptr) {
+    seq.MarkInexact(identity_.model_id == cache_.identity.model_id ? loaded->exact_length : 0);
+  }
+  if (loaded != nullptr && loaded->window.size > 0) {
+    // Its tiles were filled whole, and a window that had not slid yet must not now.
+    seq.window = loaded->window;
+    seq.final_length = seq.length -= seq.window.gap;
+  } else if (grew) {
+    cache_.SealAndSlide(seq);
+  }
+  if (loaded != nullptr) {
+    seq.loaded_length = seq.length;
+    if (loaded->late_window > 0 && !cache_.identity.window_told) {
+      ChangeLayerWindow(cache_, loaded->late_window, &seq);
+    }
+    const int64_t checked = loaded->late_window > 0 ? loaded->late_window : identity_.late_window;
+    MarkOtherWindow(seq, checked, cache_.identity.late_window);
+    if (loaded->tokens) cache_.Publish(seq, *loaded->tokens, loaded->salt);
+  }
+  remove_ = false;
+}
+
+}  // namespace kvffi

@@ -1,0 +1,56 @@
+#include "cache/reservation.h"
+
+#include "support/error.h"
+
+namespace kvffi {
+namespace {
+
+CachedSequence& AwaitReserved(CacheState& cache, CacheLock& lock, SeqId id) {
+  CachedSequence& seq = cache.Await(lock, id);
+  if (!seq.has_reservation()) Fail(Error::kRuntime, id.Name(), " is not being imported");
+  return seq;
+}
+
+}  // namespace
+
+void ReserveTokens(CacheState& cache, SeqId id, int64_t count, bool whole_tile) {
+  CheckRange("the number of tokens", count, 0, kMaxTokens);
+  std::vector<bool> all_layers(cache.config.num_layers, true);
+  CacheLock lock = cache.Lock();
+  CachedSequence& seq = cache.Claim(lock, id);
+  CheckCommitted(id, seq);
+  if (seq.window.dropped > 0) {
+    Fail(Error::kValue, "the window of ", id.Name(), " has slid, so it cannot receive");
+  }
+  Growth growth = {.seq = &seq, .count = count, .old_length = seq.length};
+  if (count > 0) {
+    growth.overwrite = whole_tile && cache.config.quantized() ? seq.length % kTileTokens : 0;
+    cache.paging.Grow({&growth, 1});
+    cache.paging.Confirm(growth);
+  }
+  seq.reserved_from = growth.old_length - growth.overwrite;
+  seq.final_length = std::min(seq.final_length, seq.reserved_from);
+  seq.missing_layers = std::move(all_layers);
+}
+
+void MarkLayerFilled(CacheState& cache, SeqId id, int64_t layer) {
+  CacheLock lock = cache.Lock();
+  AwaitReserved(cache, lock, id).missing_layers[layer] = false;
+}
+
+void FinishReservation(CacheState& cache, SeqId id, int64_t exact_length,
+                       std::vector<float> importance) {
+  CacheLock lock = cache.Lock();
+  CachedSequence& seq = AwaitReserved(cache, lock, id);
+  std::vector<bool>& missing = seq.missing_layers;
+  if (const auto at = std::find(missing.begin(), missing.end(), true); at != missing.end()) {
+    Fail(Error::kRuntime, id.Name(), " still lacks layer ", at - missing.begin());
+  }
+  missing.clear();
+  if (!importance.empty()) seq.retrieval.importance = std::move(importance);
+  seq.MarkInexact(exact_length);
+  seq.loaded_length = seq.length;
+  cache.SealAndSlide(seq);
+}
+
+}  // namespace kvffi

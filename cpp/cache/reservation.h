@@ -1,0 +1,18 @@
+// Tokens that come from elsewhere over several calls, each under a lease for kFill. Until the
+// reservation is finished, the sequence can only be filled or removed.
+#pragma once
+
+#include "cache/state.h"
+
+namespace kvffi {
+
+// With `whole_tile`, a quantized tile that the sequence has begun is reserved from its start.
+void ReserveTokens(CacheState& cache, SeqId id, int64_t count, bool whole_tile = false);
+
+void MarkLayerFilled(CacheState& cache, SeqId id, int64_t layer);
+
+// Raises unless every layer is marked. `importance` is the whole sequence's, or empty.
+void FinishReservation(CacheState& cache, SeqId id, int64_t exact_length = kNoLimit,
+                       std::vector<float> importance = {});
+
+}  // namespace kvffi

@@ -1,0 +1,117 @@
+#include "cache/state.h"
+
+#include <tvm/ffi/error.h>
+#include <tvm/ffi/extra/c_env_api.h>
+
+#include <chrono>
+
+#include "cache/lease.h"
+
+namespace kvffi {
+namespace {
+
+CacheConfig Completed(CacheConfig config) {
+  config.Check();
+  config.FormGroups();
+  return config;
+}
+
+void TellDetached(const std::shared_ptr<SequenceListener>& listener) {
+  if (listener) listener->OnEvent(SequenceListener::Event::kDetached);
+}
+
+}  // namespace
+
+CacheState::CacheState(CacheConfig own_config)
+    : config(Completed(std::move(own_config))),
+      backend(MakeCpuBackend(config)),
+      paging(config.ForPaging(), *backend),
+      identity{&config},
+      step_memory(config.num_layers) {}
+
+CacheState::~CacheState() {
+  {
+    const CacheLock lock = Lock();  // against a fork
+    step.reset();
+  }
+  for (const auto& [id, seq] : sequences) TellDetached(seq.listener);
+}
+
+void CacheState::Wait(CacheLock& lock) {
+  if (step && step->IsAbandoned()) return step.reset();
+  if (released_.wait_for(lock, std::chrono::milliseconds(50)) == std::cv_status::no_timeout) return;
+  lock.unlock();  // a signal's handler may call this cache
+  if (TVMFFIEnvCheckSignals() != 0) throw tvm::ffi::EnvErrorAlreadySet();
+  lock.lock();
+}
+
+CachedSequence& CacheState::Await(CacheLock& lock, SeqId id) {
+  for (;; Wait(lock)) {
+    CachedSequence& seq = sequences.Find(id);
+    if (seq.user == kNoThread || seq.user == ThisThread()) return seq;
+  }
+}
+
+CachedSequence& CacheState::Peek(CacheLock& lock, SeqId id) {
+  CachedSequence& seq = sequences.Find(id);
+  return step && step->ticket() == kNoTicket && seq.growth != nullptr ? seq : Await(lock, id);
+}
+
+CachedSequence& CacheState::Claim(CacheLock& lock, SeqId id) {
+  CachedSequence& seq = Await(lock, id);
+  CheckIdle(id, seq);
+  return seq;
+}
+
+int64_t CacheState::TokensIn(const CachedSequence& seq, int64_t layer) const {
+  if (seq.growth != nullptr && !step_memory.layers.appended(layer)) {
+    return std::min(seq.committed(), seq.growth->old_length);
+  }
+  return std::min(seq.committed(), seq.filled_length);
+}
+
+void CacheState::SealAndSlide(Sequence& seq) {
+  // A lease may be reading a spare, without the lock.
+  paging.SealAndSlide(seq, /*max_spares=*/leases.empty() ? 8 + 2 * sequences.size() : kNoLimit);
+}
+
+int64_t CacheState::Publish(Sequence& seq, Ints tokens, std::string_view salt) {
+  const int64_t count = std::min(seq.publishable(), std::ssize(tokens));
+  paging.Publish(seq, tokens, salt);
+  longest_published = std::max(longest_published, count);
+  return count;
+}
+
+void CacheState::MarkAllInexact() {
+  paging.UnpublishAll();
+  for (auto& [id, seq] : sequences) seq.MarkInexact(0);
+}
+
+// In the child of a fork, what other threads had begun will never end, so it is undone.
+void CacheState::ForgetOtherThreads() {
+  std::construct_at(&released_);  // destroying the old ones would wait for their waiters
+  std::construct_at(&step_memory.readers);
+  // Hand-offs are the parent's. Even letting go of a listener could cancel one.
+  static auto& kept = *new std::vector<std::shared_ptr<SequenceListener>>;
+  for (auto& [id, seq] : sequences) {
+    if (seq.listener) kept.push_back(std::move(seq.listener));
+  }
+  while (!leases.empty()) leases.back()->Release();
+  if (step && !step->IsOwnedHere()) step.reset();
+  for (auto& [id, seq] : sequences) {
+    if (!id.hidden || !seq.has_reservation()) continue;
+    paging.Release(seq);  // it was being pulled, and its holder still expects to remove it
+    seq.missing_layers.clear();
+  }
+}
+
+Departures::~Departures() {
+  TellDetached(listener_);
+  for (const auto& [id, seq] : removed_) TellDetached(seq.listener);
+}
+
+void Departures::Remove(CacheState& cache, SeqId id) {
+  cache.paging.Release(removed_.insert(cache.sequences.Extract(id)).position->second);
+}
+
+}  // namespace kvffi

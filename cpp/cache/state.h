@@ -1,0 +1,86 @@
+// Everything behind a cache's lock, and how threads wait for each other there.
+//
+// A sequence has at most one *user*: the thread whose step or lease has it. Other threads that name
+// the sequence wait, while the lock stays free for calls on other sequences.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+
+#include "backend/backend.h"
+#include "cache/identity.h"
+#include "cache/step.h"
+#include "support/fork.h"
+
+namespace kvffi {
+
+class Lease;
+
+using CacheLock = std::unique_lock<std::mutex>;
+
+class CacheState {
+ public:
+  explicit CacheState(CacheConfig own_config);
+  CacheState(const CacheState&) = delete;
+  CacheState& operator=(const CacheState&) = delete;
+  ~CacheState();
+
+  // All else needs this lock, but for reading `config`.
+  CacheLock Lock() { return CacheLock(mutex_); }
+
+  // Lets go of the lock until a step or a lease ends, or for a moment. Ctrl-C makes it raise.
+  void Wait(CacheLock& lock);
+  void WakeWaiters() { released_.notify_all(); }
+  // Waits until no other thread uses the sequence.
+  CachedSequence& Await(CacheLock& lock, SeqId id);
+  // As Await, for a call that only looks. It does not wait for a step that any thread may run.
+  CachedSequence& Peek(CacheLock& lock, SeqId id);
+  // As Await, for a call that changes the sequence: it must also pass CheckIdle.
+  CachedSequence& Claim(CacheLock& lock, SeqId id);
+
+  TokenRange RangeOf(const Sequence& seq, int64_t layer, int64_t begin, int64_t end) const {
+    return {paging.TableOf(seq, config.places[layer].group), layer, begin, end};
+  }
+  // How many of a sequence's tokens a layer has been given so far, not counting a tree.
+  int64_t TokensIn(const CachedSequence& seq, int64_t layer) const;
+  void SealAndSlide(Sequence& seq);
+  // Returns how many of `tokens` may be reused, whether they fill a page or not.
+  int64_t Publish(Sequence& seq, Ints tokens, std::string_view salt);
+  void MarkAllInexact();
+
+  const CacheConfig config;
+  const std::unique_ptr<Backend> backend;
+  Paging paging;
+  SequenceTable sequences;
+  CacheIdentity identity;
+  StepMemory step_memory;
+  std::optional<Step> step;
+  std::vector<Lease*> leases;
+  int64_t longest_published = 0;
+
+ private:
+  void ForgetOtherThreads();
+
+  std::mutex mutex_;
+  std::condition_variable released_;
+  ForkGuard fork_guard_{mutex_, [this] { ForgetOtherThreads(); }};
+};
+
+// Keeps removed sequences and replaced listeners, and tells the listeners when it is destroyed.
+// Declare it before the lock, so that this happens afterwards. It allocates nothing.
+class Departures {
+ public:
+  Departures() = default;
+  Departures(const Departures&) = delete;
+  Departures& operator=(const Departures&) = delete;
+  ~Departures();
+
+  void Remove(CacheState& cache, SeqId id);  // and releases its pages
+  void Detach(CachedSequence& seq) { listener_ = std::move(seq.listener); }  // once at most
+
+ private:
+  SequenceTable::Map removed_;
+  std::shared_ptr<SequenceListener> listener_;
+};
+
+}  // namespace kvffi

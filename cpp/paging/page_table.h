@@ -1,0 +1,85 @@
+// Where one sequence's tokens lie in one layer group's pool, as plain data.
+//
+// A token's *index* counts among the tokens that its sequence holds. Its *offset* counts among the
+// slots of the sequence's pages, which differs once a window has dropped tokens. Its *slot* in the
+// pool is page * page_size + the offset within that page, and a tile is 16 consecutive slots. So a
+// page of any size works with no waste, though only multiples of 16 fill the kernels' lanes.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "format/tile.h"
+
+namespace kvffi {
+
+using PageId = int32_t;
+inline constexpr PageId kNoPage = -1;
+
+// Where a tile's bytes are: tile n of the pool for n >= 0, and open buffer -n otherwise.
+using TileId = int64_t;
+
+// With quantized storage a tile is *open* while it fills: it lives in a buffer of its own, in the
+// cache's dtype. It is *sealed* into the pool once it is full and final.
+struct TileState {
+  int32_t buffer;  // counted from 1, or 0 for none. A sealed tile may keep it as a spare.
+  bool sealed;
+  bool reopened;  // its tokens have been sealed before
+};
+
+// Consecutive tokens in one tile.
+struct Run {
+  int64_t index;  // of the first
+  int64_t tile;   // in the pool
+  int begin;      // lanes
+  int end;
+
+  int64_t size() const { return end - begin; }
+};
+
+struct PageTable {
+  std::span<const PageId> pages;
+  int64_t page_size;
+  int64_t length;
+  int64_t sinks;  // `gap` slots are skipped after this many tokens
+  int64_t gap;
+  const TileState* tiles;  // of the whole pool; null unless it is quantized
+
+  int64_t Offset(int64_t index) const { return index < sinks ? index : index + gap; }
+  int64_t Slot(int64_t offset) const {
+    return pages[offset / page_size] * page_size + offset % page_size;
+  }
+
+  bool IsSealed(int64_t tile) const { return tiles != nullptr && tiles[tile].sealed; }
+  TileId Locate(int64_t tile) const {
+    return tiles == nullptr || tiles[tile].sealed ? tile : -tiles[tile].buffer;
+  }
+  // As Locate, but a sealed tile's spare if it has one: that is what reopening it would start from.
+  TileId LocateUnsealed(int64_t tile) const {
+    return tiles == nullptr || tiles[tile].buffer == 0 ? tile : -tiles[tile].buffer;
+  }
+
+  // Calls visit(run) over the tokens with an index in [begin, end).
+  template <typename Visit>
+  void ForEachRun(int64_t begin, int64_t end, const Visit& visit) const {
+    while (begin < end) {
+      const int64_t stop = begin < sinks && gap > 0 ? std::min(end, sinks) : end;
+      const PageId* page = &pages[Offset(begin) / page_size];
+      for (int64_t within = Offset(begin) % page_size; begin < stop;) {
+        const auto slot = static_cast<uint64_t>(*page * page_size + within);
+        const auto lane = static_cast<int>(slot % kTileTokens);
+        const int64_t size = std::min({kTileTokens - lane, page_size - within, stop - begin});
+        visit(Run{begin, static_cast<int64_t>(slot / kTileTokens), lane,
+                  lane + static_cast<int>(size)});
+        begin += size;
+        within += size;
+        if (within == page_size) {
+          within = 0;
+          ++page;
+        }
+      }
+    }
+  }
+};
+
+}  // namespace kvffi

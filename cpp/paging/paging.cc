@@ -1,0 +1,301 @@
+// Paging: growing, cutting, forking and sliding sequences.
+#include "paging/paging.h"
+
+#include <tuple>
+
+#include "support/error.h"
+
+namespace kvffi {
+namespace {
+
+std::vector<int64_t> PoolSizes(const PagingConfig& config) {
+  std::vector<int64_t> sizes;
+  sizes.reserve(config.groups.size());
+  for (const PagingConfig::Group& group : config.groups) sizes.push_back(group.num_pages);
+  return sizes;
+}
+
+}  // namespace
+
+Paging::Paging(const PagingConfig& config, PageStore& store)
+    : page_size_(config.page_size),
+      importance_per_token_(config.importance_per_token),
+      store_(store),
+      edits_(store),
+      index_(config.page_size, PoolSizes(config), config.constant_prefix_hash) {
+  for (const auto& [num_pages, quantized] : config.groups) {
+    const int64_t num_tiles = num_pages * page_size_ / kTileTokens;
+    groups_.push_back({PagePool(num_pages), {num_groups(), num_tiles, quantized, edits_}});
+  }
+}
+
+PageId Paging::PartialPage(const Sequence& seq, int32_t group) const {
+  return seq.end_offset() % page_size_ == 0 ? kNoPage : seq.groups[group].pages.back();
+}
+
+int64_t Paging::ImportanceUpTo(const Sequence& seq, int64_t index) const {
+  return std::min(std::ssize(seq.retrieval.importance), index * importance_per_token_);
+}
+
+Sequence Paging::Start() const {
+  Sequence seq;
+  seq.groups.resize(groups_.size());
+  return seq;
+}
+
+Sequence Paging::Fork(const Sequence& parent, std::optional<int64_t> position) {
+  Sequence child = Start();
+  child.length = child.final_length = position.value_or(parent.length);
+  if (!position || *position > parent.window.sinks) child.window = parent.window;
+  child.exact_length = parent.exact_length;
+  child.loaded_length = parent.loaded_length;
+  child.usable_length = parent.usable_length;
+  child.ForgetMarksPastEnd();
+  const auto importance = parent.retrieval.importance.begin();
+  child.retrieval.importance.assign(importance, importance + ImportanceUpTo(parent, child.length));
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    const auto pages = parent.groups[group].pages.begin();
+    child.groups[group].pages.assign(pages, pages + PagesOf(child));
+  }
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    PagePool& pool = groups_[group].pool;
+    for (const PageId page : child.groups[group].pages) pool.Hold(page);
+  }
+  return child;
+}
+
+// Copy-on-write: sets `copied_from` where a sequence must copy its last page before it writes to
+// it, and counts those. A published page is written in place, and so lost to the index, only if
+// there is no room to `copy_published`.
+int64_t Paging::PlanCopies(std::span<Growth> growths, int32_t group, bool copy_published) {
+  const PagePool& pool = groups_[group].pool;
+  const auto source = [group](Sequence* seq) -> PageId& { return seq->groups[group].copied_from; };
+  sharers_.clear();
+  for (const Growth& growth : growths) {
+    const PageId page = PartialPage(*growth.seq, group);
+    const bool shared = page != kNoPage && (pool.holders(page) > 1 || IsPublished(group, page));
+    source(growth.seq) = shared ? page : kNoPage;
+    if (shared) sharers_.push_back(growth.seq);
+  }
+  std::ranges::sort(sharers_, {}, [&](Sequence* seq) {
+    return std::tuple(source(seq), seq->end_offset() % page_size_);
+  });
+  // If all of a page's holders are here, the one with the most tokens in it can keep it: it writes
+  // only beyond what the others would need for an undo.
+  int64_t copies = std::ssize(sharers_);
+  for (size_t begin = 0, end = 0; begin < sharers_.size(); begin = end) {
+    const PageId page = source(sharers_[begin]);
+    while (end < sharers_.size() && source(sharers_[end]) == page) ++end;
+    if (static_cast<int64_t>(end - begin) < pool.holders(page)) continue;
+    if (copy_published && IsPublished(group, page)) continue;
+    source(sharers_[end - 1]) = kNoPage;
+    --copies;
+  }
+  return copies;
+}
+
+// All of Grow that can fail.
+void Paging::Reserve(std::span<Growth> growths) {
+  int64_t fresh_pages = 0;
+  int64_t opened_tiles = 0;
+  for (const Growth& growth : growths) {
+    const Sequence& seq = *growth.seq;
+    if (growth.count > kMaxTokens - seq.length - seq.window.dropped) {
+      Fail(Error::kCacheFull, "a sequence cannot grow past ", kMaxTokens, " tokens");
+    }
+    fresh_pages += PagesOf(seq, growth.count) - PagesOf(seq);
+    opened_tiles += 2 + std::ssize(growth.parents) / kTileTokens;
+  }
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    const auto& [pool, tiles] = groups_[group];
+    int64_t needed = fresh_pages + PlanCopies(growths, group, /*copy_published=*/true);
+    if (needed > pool.num_available()) needed = fresh_pages + PlanCopies(growths, group, false);
+    if (needed > pool.num_available()) {
+      Fail(Error::kCacheFull, "the cache is full: this needs ", needed, " more pages of ",
+           page_size_, " tokens, but ", pool.num_available(), " of ", pool.num_pages(),
+           " are available; remove a sequence, add fewer tokens or raise max_tokens");
+    }
+    if (tiles.quantized()) store_.ReserveOpenBuffers(group, tiles.BuffersFor(opened_tiles));
+  }
+  for (const Growth& growth : growths) {
+    for (PageList& list : growth.seq->groups) {
+      ReserveFor(list.pages, PagesOf(*growth.seq, growth.count));
+    }
+    if (!growth.parents.empty()) growth.seq->tree.Reserve(growth.count);
+  }
+}
+
+void Paging::Grow(std::span<Growth> growths) {
+  Reserve(growths);
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    // Copies first, while the pages that their last holders keep are still as they were.
+    for (const Growth& growth : growths) {
+      PageList& list = growth.seq->groups[group];
+      if (list.copied_from == kNoPage) continue;
+      list.pages.back() = CopyPage(group, list.copied_from, growth.seq->end_offset() % page_size_);
+    }
+    for (const Growth& growth : growths) Extend(growth, group);
+  }
+  for (Growth& growth : growths) {
+    growth.old_length = growth.seq->length;
+    growth.seq->length += growth.count;
+    growth.seq->tree.Grow(growth.parents);
+    growth.seq->popped = false;
+  }
+  edits_.Flush();
+}
+
+// Adds a growth's pages in one group, and makes its tiles writable.
+void Paging::Extend(const Growth& growth, int32_t group) {
+  Sequence& seq = *growth.seq;
+  if (const PageId page = PartialPage(seq, group); page != kNoPage) {
+    if (IsPublished(group, page)) Withdraw(group, page);
+    groups_[group].pool.set_ends_block(page, false);
+    edits_.Add({PageEdit::kInvalidate, group, 0, page});
+  }
+  for (int64_t i = PagesOf(seq); i < PagesOf(seq, growth.count); ++i) {
+    seq.groups[group].pages.push_back(TakePage(group));
+  }
+  TileStates& tiles = groups_[group].tiles;
+  if (!tiles.quantized()) return;
+  const int64_t begin = seq.length - growth.overwrite;
+  TableOf(seq, group).ForEachRun(begin, seq.length + growth.count, [&](const Run& run) {
+    if (growth.parents.empty() && run.size() == kTileTokens) return tiles.MarkSealed(run.tile);
+    tiles.Open(run.tile, /*keep=*/run.begin > 0, run.tile);
+  });
+}
+
+// A new page with the first `tokens` of `source`.
+PageId Paging::CopyPage(int32_t group, PageId source, int64_t tokens) {
+  const PageId target = TakePage(group);
+  TileStates& tiles = groups_[group].tiles;
+  const bool whole_tiles = page_size_ % kTileTokens == 0;
+  for (int64_t i = 0; i < tokens; i += whole_tiles ? kTileTokens : 1) {
+    const int64_t from = source * page_size_ + i;
+    const int64_t to = target * page_size_ + i;
+    if (!whole_tiles) {
+      edits_.Add({PageEdit::kMoveToken, group, from, to});
+    } else if (tiles.quantized() && tokens - i < kTileTokens) {
+      tiles.Open(to / kTileTokens, /*keep=*/true, from / kTileTokens);
+    } else {
+      tiles.Copy(from / kTileTokens, to / kTileTokens);
+    }
+  }
+  return target;
+}
+
+void Paging::Undo(const Growth& growth) {
+  Truncate(*growth.seq, growth.old_length);
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    PageList& list = growth.seq->groups[group];
+    if (list.copied_from == kNoPage) continue;
+    ReleasePage(group, std::exchange(list.pages.back(), list.copied_from));
+  }
+}
+
+void Paging::Confirm(const Growth& growth) {
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    const PageId page = growth.seq->groups[group].copied_from;
+    if (page != kNoPage) ReleasePage(group, page);
+  }
+}
+
+void Paging::SealAndSlide(Sequence& seq, int64_t max_spares) {
+  if (!seq.tree.empty()) return;
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    TileStates& tiles = groups_[group].tiles;
+    if (!tiles.quantized()) continue;
+    const PageTable table = TableOf(seq, group);
+    const int64_t first = table.Offset(seq.final_length) / kTileTokens;
+    for (int64_t i = first; i < seq.end_offset() / kTileTokens; ++i) {
+      tiles.Seal(table.Slot(i * kTileTokens) / kTileTokens);
+    }
+    tiles.LimitSpares(max_spares);
+  }
+  edits_.Flush();
+  if (seq.excess() > 0) Slide(seq);
+  seq.final_length = seq.length;
+}
+
+void Paging::Slide(Sequence& seq) {
+  Window& window = seq.window;
+  const int64_t count = seq.excess();
+  std::vector<float>& importance = seq.retrieval.importance;
+  importance.erase(importance.begin() + ImportanceUpTo(seq, window.sinks),
+                   importance.begin() + ImportanceUpTo(seq, window.sinks + count));
+  if (seq.exact_length != kNoLimit && seq.exact_length > window.sinks) {
+    seq.exact_length = std::max(window.sinks, seq.exact_length - count);
+  }
+  seq.length = window.size;
+  window.dropped += count;
+  window.gap += count;
+  // The pages that now hold nothing but dropped tokens.
+  const int64_t begin = CeilDiv(window.sinks, page_size_);
+  const int64_t end = (window.sinks + window.gap) / page_size_;
+  if (begin >= end) return;
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    std::vector<PageId>& pages = seq.groups[group].pages;
+    for (int64_t i = end - 1; i >= begin; --i) ReleasePage(group, pages[i]);
+    pages.erase(pages.begin() + begin, pages.begin() + end);
+  }
+  window.gap -= (end - begin) * page_size_;
+}
+
+void Paging::Truncate(Sequence& seq, int64_t length) {
+  Truncate(seq, length, PagesOf(seq, length - seq.length));
+}
+
+void Paging::Truncate(Sequence& seq, int64_t length, int64_t num_pages) {
+  seq.tree.Shrink(std::max<int64_t>(0, length - seq.committed()));
+  seq.length = length;
+  seq.ForgetMarksPastEnd();
+  seq.cut_to = std::min(seq.cut_to, length);
+  seq.final_length = std::min(seq.final_length, length);
+  seq.retrieval.importance.resize(ImportanceUpTo(seq, length));
+  for (PageChoice& choice : seq.retrieval.choices) {
+    if (choice.length > length) choice.length = 0;
+    if (choice.read_length > length) choice.read_length = 0;
+  }
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    // Last to first, so that a prefix's tail is evicted before its head.
+    std::vector<PageId>& pages = seq.groups[group].pages;
+    for (; std::ssize(pages) > num_pages; pages.pop_back()) ReleasePage(group, pages.back());
+  }
+}
+
+void Paging::Commit(Sequence& seq, int64_t leaf) {
+  const int64_t start = seq.committed();
+  const std::span<const int32_t> path = seq.tree.Path(leaf);
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    const PageTable table = TableOf(seq, group);
+    const auto locate = [&](int64_t node) {
+      const int64_t slot = table.Slot(table.Offset(start + node));
+      return table.Locate(slot / kTileTokens) * kTileTokens + slot % kTileTokens;
+    };
+    for (int64_t depth = 0; depth < std::ssize(path); ++depth) {
+      if (path[depth] == depth) continue;
+      edits_.Add({PageEdit::kMoveToken, group, locate(path[depth]), locate(depth)});
+    }
+  }
+  edits_.Flush();
+  if (seq.exact_length != kNoLimit && seq.exact_length > start) {  // the mark moves with its nodes
+    seq.exact_length =
+        start + (std::ranges::lower_bound(path, seq.exact_length - start) - path.begin());
+  }
+  seq.tree.Shrink(0);
+  Truncate(seq, start + std::ssize(path));
+}
+
+void Paging::DiscardFree() {
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    groups_[group].pool.ForEachFreedRun([&](int64_t begin, int64_t end) {
+      edits_.Add({PageEdit::kDiscard, group, CeilDiv(begin * page_size_, kTileTokens),
+                  end * page_size_ / kTileTokens});
+    });
+    groups_[group].tiles.DiscardFreeBuffers();
+  }
+  edits_.Flush();
+  index_.DiscardIfEmpty();
+}
+
+}  // namespace kvffi

@@ -1,0 +1,127 @@
+// What sequences do to pages: grow, shrink, share, slide and publish.
+//
+// It deals in integers only, takes no lock and checks no argument. By the time a call returns, the
+// PageStore has been given its edits. A call that raises has changed nothing, and only those that
+// say so can.
+#pragma once
+
+#include <optional>
+
+#include "paging/page_pool.h"
+#include "paging/prefix_index.h"
+#include "paging/sequence.h"
+#include "paging/tile_states.h"
+
+namespace kvffi {
+
+struct PagingConfig {
+  // Layers of one shape share a pool, and a sequence has a list of pages in each.
+  struct Group {
+    int64_t num_pages;
+    bool quantized;
+  };
+
+  int64_t page_size;
+  std::vector<Group> groups;
+  int64_t importance_per_token = 0;
+  bool constant_prefix_hash = false;
+};
+
+// Tokens being added to a sequence.
+//
+// In a quantized group, a tile that they fill whole is marked as sealed at once, and so must be
+// written in one go. The others are opened, as are all of a tree's, whose tokens may still move.
+struct Growth {
+  Sequence* seq;
+  int64_t count;
+  std::span<const int64_t> parents = {};  // for a tree; read by Paging::Grow only
+  int64_t overwrite = 0;   // the tokens before them in their first tile, if those are written anew
+  int64_t old_length = 0;  // set by Paging::Grow
+};
+
+class Paging {
+ public:
+  Paging(const PagingConfig& config, PageStore& store);
+  Paging(const Paging&) = delete;
+  Paging& operator=(const Paging&) = delete;
+
+  int64_t page_size() const { return page_size_; }
+  int32_t num_groups() const { return static_cast<int32_t>(groups_.size()); }
+  const PagePool& pool(int32_t group) const { return groups_[group].pool; }
+  int64_t num_evicted() const { return num_evicted_; }
+  // Valid until the sequence changes.
+  PageTable TableOf(const Sequence& seq, int32_t group) const {
+    return {seq.groups[group].pages, page_size_,     seq.length,
+            seq.window.sinks,        seq.window.gap, groups_[group].tiles.data()};
+  }
+
+  // These three make a sequence, which must be released in the end. They may run out of memory.
+  Sequence Start() const;
+  // With no position, the child is all of the parent, and has its window however short it is.
+  Sequence Fork(const Sequence& parent, std::optional<int64_t> position);
+  // On the cached pages that `tokens` starts with, leaving at least one token over.
+  Sequence Reuse(std::span<const int64_t> tokens, std::string_view salt);
+  void Release(Sequence& seq) { Truncate(seq, 0, /*num_pages=*/0); }
+
+  // Lengthens all the sequences, with pages that are theirs alone. It may run out of memory, or
+  // raise CacheFullError. Each growth must then be undone, last to first, or confirmed.
+  void Grow(std::span<Growth> growths);
+  void Undo(const Growth& growth);
+  void Confirm(const Growth& growth);
+
+  // Once a sequence's tokens are final, which a tree's are not: seals its full tiles and slides its
+  // window. `max_spares` is for TileStates::LimitSpares.
+  void SealAndSlide(Sequence& seq, int64_t max_spares);
+  void Truncate(Sequence& seq, int64_t length);
+  // Keeps the path from the root of the sequence's tree to `leaf`, or nothing for -1.
+  void Commit(Sequence& seq, int64_t leaf);
+  void EndBlock(PageId page) { groups_[0].pool.set_ends_block(page, true); }
+
+  // Offers the full pages that `tokens` covers to Reuse. It may run out of memory.
+  void Publish(Sequence& seq, std::span<const int64_t> tokens, std::string_view salt);
+  void UnpublishAll();
+  // Lets the memory of all free pages go back to the system.
+  void DiscardFree();
+
+ private:
+  struct Group {
+    PagePool pool;
+    TileStates tiles;
+  };
+
+  // paging.cc
+  int64_t PagesOf(const Sequence& seq, int64_t extra = 0) const {
+    return CeilDiv(seq.end_offset() + extra, page_size_);
+  }
+  PageId PartialPage(const Sequence& seq, int32_t group) const;
+  int64_t ImportanceUpTo(const Sequence& seq, int64_t index) const;
+  void Reserve(std::span<Growth> growths);
+  int64_t PlanCopies(std::span<Growth> growths, int32_t group, bool copy_published);
+  void Extend(const Growth& growth, int32_t group);
+  PageId CopyPage(int32_t group, PageId source, int64_t tokens);
+  void Truncate(Sequence& seq, int64_t length, int64_t num_pages);
+  void Slide(Sequence& seq);
+
+  // prefix_caching.cc
+  bool IsPublished(int32_t group, PageId page) const {
+    return index_.EntryOf(group, page) != kNoEntry;
+  }
+  PageId TakePage(int32_t group);
+  void ReleasePage(int32_t group, PageId page);
+  void FreePage(int32_t group, PageId page);
+  void Withdraw(int32_t group, PageId page);
+  void Unpublish(EntryId entry);
+  EntryId PublishNew(const Sequence& seq, int64_t place, const PrefixKey& key);
+  void PublishTwin(EntryId entry, int32_t group, PageId& own);
+
+  const int64_t page_size_;
+  const int64_t importance_per_token_;
+  PageStore& store_;
+  EditQueue edits_;
+  std::vector<Group> groups_;
+  PrefixIndex index_;
+  int64_t num_evicted_ = 0;
+  std::vector<Sequence*> sharers_;  // scratch
+};
+
+}  // namespace kvffi

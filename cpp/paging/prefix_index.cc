@@ -1,0 +1,107 @@
+#include "paging/prefix_index.h"
+
+#include <bit>
+
+namespace kvffi {
+namespace {
+
+constexpr uint64_t kMostBuckets = 1 << 22;
+
+std::string_view OwnSalt(const PrefixKey& key) { return key.parent == kNoEntry ? key.salt : ""; }
+
+}  // namespace
+
+// Beside an entry for each page, there is room for kNoEntry and for one that has no pages yet.
+PrefixIndex::PrefixIndex(int64_t page_size, std::span<const int64_t> num_pages, bool constant_hash)
+    : page_size_(page_size),
+      constant_hash_(constant_hash),
+      capacity_(std::ranges::max(num_pages) + 2),
+      num_buckets_(std::min(kMostBuckets, std::bit_ceil<uint64_t>(capacity_))),
+      entries_(capacity_),
+      tokens_(capacity_ * page_size),
+      buckets_(static_cast<int64_t>(num_buckets_)),
+      free_(capacity_) {
+  for (const int64_t count : num_pages) {
+    groups_.push_back({LazyArray<PageId>(capacity_), LazyArray<Link>(count)});
+  }
+}
+
+uint64_t PrefixIndex::Hash(const PrefixKey& key) const {
+  if (constant_hash_) return 0;
+  const std::hash<std::string_view> hash;
+  const auto* bytes = reinterpret_cast<const char*>(key.tokens.data());
+  return hash({bytes, key.tokens.size_bytes()}) ^
+         (hash(OwnSalt(key)) + entries_[key.parent].serial) * 0x9E3779B97F4A7C15U;
+}
+
+std::string_view PrefixIndex::SaltOf(EntryId entry) const {
+  const auto found = entries_[entry].parent == kNoEntry ? salts_.find(entry) : salts_.end();
+  return found == salts_.end() ? std::string_view() : found->second;
+}
+
+EntryId PrefixIndex::Find(const PrefixKey& key) const {
+  const uint64_t hash = Hash(key);
+  for (EntryId id = Bucket(hash); id != kNoEntry; id = entries_[id].next) {
+    if (entries_[id].hash == hash && entries_[id].parent_serial == entries_[key.parent].serial &&
+        SaltOf(id) == OwnSalt(key) &&
+        std::equal(key.tokens.begin(), key.tokens.end(), TokensOf(id))) {
+      return id;
+    }
+  }
+  return kNoEntry;
+}
+
+EntryId PrefixIndex::Insert(const PrefixKey& key) {
+  const EntryId id = free_.Take() + 1;
+  try {
+    if (!OwnSalt(key).empty()) salts_.emplace(id, key.salt);
+  } catch (...) {
+    free_.Free(id - 1);
+    throw;
+  }
+  const uint64_t hash = Hash(key);
+  entries_[id] = {++last_serial_, entries_[key.parent].serial, hash, key.parent,
+                  std::exchange(Bucket(hash), id)};
+  std::ranges::copy(key.tokens, TokensOf(id));
+  for (const Group& group : groups_) group.first[id] = kNoPage;
+  return id;
+}
+
+void PrefixIndex::Erase(EntryId entry) {
+  EntryId* link = &Bucket(entries_[entry].hash);
+  while (*link != entry) link = &entries_[*link].next;
+  *link = entries_[entry].next;
+  if (entries_[entry].parent == kNoEntry) salts_.erase(entry);
+  entries_[entry] = {};
+  free_.Free(entry - 1);
+}
+
+EntryId PrefixIndex::Parent(EntryId entry) const {
+  const Entry& own = entries_[entry];
+  return entries_[own.parent].serial == own.parent_serial ? own.parent : kNoEntry;
+}
+
+void PrefixIndex::DiscardIfEmpty() const {
+  if (free_.num_taken() == 0 && last_entry() > 0) tokens_.Discard();
+}
+
+bool PrefixIndex::HasTwin(int32_t group, PageId page) const {
+  return groups_[group].links[PageOf(EntryOf(group, page), group)].twin != kNoPage;
+}
+
+void PrefixIndex::AddPage(EntryId entry, int32_t group, PageId page) {
+  const Group& own = groups_[group];
+  PageId* link = &own.first[entry];
+  while (*link != kNoPage) link = &own.links[*link].twin;
+  *link = page;
+  own.links[page] = {entry, kNoPage};
+}
+
+void PrefixIndex::RemovePage(int32_t group, PageId page) {
+  const Group& own = groups_[group];
+  PageId* link = &own.first[std::exchange(own.links[page].entry, kNoEntry)];
+  while (*link != page) link = &own.links[*link].twin;
+  *link = own.links[page].twin;
+}
+
+}  // namespace kvffi

@@ -1,0 +1,93 @@
+// Finds full pages by the tokens that lead up to and fill them.
+//
+// An entry stands for one page's worth of tokens after those of its parent, and has a page in each
+// layer group. When several sequences computed those tokens apart, it has each one's: its *twins*.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "paging/id_lists.h"
+#include "paging/page_table.h"
+
+namespace kvffi {
+
+using EntryId = int32_t;
+inline constexpr EntryId kNoEntry = 0;
+
+struct PrefixKey {
+  EntryId parent;         // kNoEntry for a prompt's first page
+  std::string_view salt;  // counts for a first page only: the others inherit it
+  std::span<const int64_t> tokens;
+};
+
+class PrefixIndex {
+ public:
+  // `num_pages` is the size of each group's pool. With `constant_hash`, every lookup collides.
+  PrefixIndex(int64_t page_size, std::span<const int64_t> num_pages, bool constant_hash);
+
+  // The parent in a key must be in the index.
+  EntryId Find(const PrefixKey& key) const;
+  // The entry has no pages yet. Only a first page with a salt allocates.
+  EntryId Insert(const PrefixKey& key);
+  void Erase(EntryId entry);  // once it has no pages
+
+  // kNoEntry for a first page, and for one whose parent has left.
+  EntryId Parent(EntryId entry) const;
+  // Whether its parent has left, so that no lookup can reach it.
+  bool IsOrphan(EntryId entry) const {
+    return entries_[entry].parent != kNoEntry && Parent(entry) == kNoEntry;
+  }
+  // Entries lie from 1 to here, among ids that are not in use.
+  EntryId last_entry() const { return free_.first_fresh(); }
+  bool Contains(EntryId entry) const { return entries_[entry].serial != 0; }
+  void DiscardIfEmpty() const;  // gives memory back to the system
+
+  // The entry's first page, which is the one that a hit gets, or kNoPage.
+  PageId PageOf(EntryId entry, int32_t group) const { return groups_[group].first[entry]; }
+  EntryId EntryOf(int32_t group, PageId page) const { return groups_[group].links[page].entry; }
+  bool HasTwin(int32_t group, PageId page) const;
+  void AddPage(EntryId entry, int32_t group, PageId page);  // after those that it has
+  void RemovePage(int32_t group, PageId page);
+
+ private:
+  struct Entry {
+    // Ids are reused, but serial numbers are not, so a stale child never matches.
+    uint64_t serial;
+    uint64_t parent_serial;  // 0 for a first page
+    uint64_t hash;
+    EntryId parent;
+    EntryId next;  // in its bucket
+  };
+
+  struct Link {
+    EntryId entry;
+    PageId twin;  // the entry's next page
+  };
+
+  struct Group {
+    LazyArray<PageId> first;  // by entry
+    LazyArray<Link> links;    // by page
+  };
+
+  uint64_t Hash(const PrefixKey& key) const;
+  EntryId& Bucket(uint64_t hash) const { return buckets_[hash & (num_buckets_ - 1)]; }
+  int64_t* TokensOf(EntryId entry) const { return &tokens_[entry * page_size_]; }
+  std::string_view SaltOf(EntryId entry) const;
+
+  const int64_t page_size_;
+  const bool constant_hash_;
+  const int64_t capacity_;
+  const uint64_t num_buckets_;
+  LazyArray<Entry> entries_;
+  LazyArray<int64_t> tokens_;
+  LazyArray<EntryId> buckets_;
+  FreeList free_;  // of entries, counted from 0
+  std::vector<Group> groups_;
+  std::unordered_map<EntryId, std::string> salts_;  // those that are not empty
+  uint64_t last_serial_ = 0;
+};
+
+}  // namespace kvffi

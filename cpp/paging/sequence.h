@@ -1,0 +1,88 @@
+// One sequence: its pages, and what is known of its tokens. page_table.h says where each one lies.
+#pragma once
+
+#include <vector>
+
+#include "paging/page_table.h"
+#include "paging/token_tree.h"
+
+namespace kvffi {
+
+// Token counts and positions fit in 32 bits, as TVM's do.
+inline constexpr int64_t kMaxTokens = INT32_MAX - 1024;
+
+// A sliding window keeps the first `sinks` tokens and the latest ones, `size` in all.
+struct Window {
+  int64_t size = 0;  // 0 for none
+  int64_t sinks = 0;
+  int64_t dropped = 0;  // tokens so far
+  int64_t gap = 0;      // slots after the sinks that hold dropped tokens, in pages still held
+};
+
+// The pages that sparse attention last read in one layer.
+struct PageChoice {
+  int64_t length = 0;          // of the sequence when they were picked; 0 if there is no choice
+  int64_t read_length = 0;     // of the sequence when they were last read
+  std::vector<int32_t> picks;  // [unit, pick], weakest first, counted from the first candidate
+  std::vector<int32_t> read;   // [unit, page]: places among the sequence's pages, ascending
+  std::vector<float> shares;   // [query head]: of the attention mass, if it was measured
+};
+
+// What retrieval notes about a sequence. A backend fills it in; paging only cuts it with the
+// tokens.
+struct RetrievalState {
+  std::vector<float> importance;    // [token, layer, query head]; missing tokens have none
+  std::vector<PageChoice> choices;  // by layer, or empty
+
+  // Null if the last of `length` tokens read every page.
+  const PageChoice* LastChoice(int64_t layer, int64_t length) const {
+    const bool chose = !choices.empty() && length > 0 && choices[layer].read_length == length;
+    return chose ? &choices[layer] : nullptr;
+  }
+};
+
+// A sequence's pages in one layer group.
+struct PageList {
+  std::vector<PageId> pages;
+  // While the sequence grows: the shared page that its last one was copied from, held for an undo.
+  PageId copied_from = kNoPage;
+};
+
+struct Sequence {
+  std::vector<PageList> groups;
+  int64_t length = 0;         // tokens held
+  int64_t final_length = 0;   // up to here, Paging::SealAndSlide has done its work
+  int64_t cut_to = kNoLimit;  // the least length that it was cut to since a reader last reset this
+  Window window;
+  TokenTree tree;  // the last tree.size() tokens
+  RetrievalState retrieval;
+  bool popped = false;  // through TVM's protocol, since it last grew
+
+  // Tokens from this index on may differ from what the model would compute, so none is published.
+  int64_t exact_length = kNoLimit;
+  int64_t loaded_length = 0;  // up to here, tokens came from a snapshot or a store
+  // Loaded tokens from here on have turned out to be wrong, so that no step may follow them.
+  int64_t usable_length = kNoLimit;
+
+  void MarkInexact(int64_t from) {
+    if (from < length) exact_length = std::min(exact_length, from);
+  }
+  // After the sequence has been cut.
+  void ForgetMarksPastEnd() {
+    if (exact_length >= length) exact_length = kNoLimit;
+    if (usable_length >= length) usable_length = kNoLimit;
+    loaded_length = std::min(loaded_length, length);
+  }
+  // How many leading tokens a later prompt may reuse.
+  int64_t publishable() const {
+    return std::min(exact_length, window.dropped > 0 ? window.sinks : committed());
+  }
+  int64_t committed() const { return length - tree.size(); }
+  int64_t end_offset() const { return length + window.gap; }
+  // Tokens that the window will drop at the next Paging::SealAndSlide.
+  int64_t excess() const {
+    return window.size > 0 && tree.empty() ? std::max<int64_t>(0, length - window.size) : 0;
+  }
+};
+
+}  // namespace kvffi

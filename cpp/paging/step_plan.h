@@ -1,0 +1,41 @@
+// The plan of one forward step, as plain data: made once, then run by each layer.
+#pragma once
+
+#include "paging/paging.h"
+
+namespace kvffi {
+
+// One sequence's part of a step.
+struct SequencePlan {
+  int64_t first_token;  // in the batch
+  int64_t num_tokens;
+  int64_t first_index;                // of its first new token
+  std::span<const PageTable> tables;  // by group
+  std::optional<TreeMask> tree;
+  bool has_window;
+  // The new tokens with an index in [whole_begin, whole_end) fill tiles by themselves, which a
+  // quantized group seals as they are appended. The step numbers such tiles through the batch.
+  int64_t whole_begin;
+  int64_t whole_end;
+  int64_t first_whole_tile;
+  RetrievalState* retrieval;
+
+  int64_t length() const { return first_index + num_tokens; }
+};
+
+// Its vectors are reused from step to step, so that decoding allocates nothing.
+struct StepPlan {
+  std::vector<SequencePlan> sequences;
+  std::vector<PageTable> tables;   // [sequence, group]
+  std::vector<int32_t> positions;  // for each new token
+  int64_t longest = 0;             // sequence
+  int64_t num_whole_tiles = 0;
+
+  int64_t num_tokens() const { return std::ssize(positions); }
+
+  // After Paging::Grow. With `count_dropped`, positions go on rising as a window slides; otherwise
+  // they are indices.
+  void Make(const Paging& paging, std::span<const Growth> growths, bool count_dropped);
+};
+
+}  // namespace kvffi

@@ -1,0 +1,66 @@
+#include "paging/tile_states.h"
+
+namespace kvffi {
+
+TileStates::TileStates(int32_t group, int64_t num_tiles, bool quantized, EditQueue& edits)
+    : group_(group),
+      num_tiles_(quantized ? num_tiles : 0),
+      edits_(edits),
+      states_(num_tiles_),
+      free_(num_tiles_),
+      spares_(num_tiles_) {}
+
+void TileStates::Open(int64_t tile, bool keep, int64_t source) {
+  const TileState from = states_[source];
+  TileState& own = states_[tile];
+  if (own.sealed && own.buffer != 0) spares_.Remove(static_cast<int32_t>(tile));
+  if (own.buffer == 0) own.buffer = free_.Take() + 1;
+  own.sealed = false;
+  own.reopened = keep && (from.sealed || from.reopened);
+  if (!keep || from.buffer == own.buffer) return;
+  edits_.Add(from.buffer != 0 ? PageEdit{PageEdit::kCopy, group_, -from.buffer, -own.buffer}
+                              : PageEdit{PageEdit::kOpen, group_, source, -own.buffer});
+}
+
+void TileStates::Seal(int64_t tile) {
+  TileState& own = states_[tile];
+  if (std::exchange(own.sealed, true)) return;
+  edits_.Add({PageEdit::kSeal, group_, -own.buffer, tile});
+  own.reopened ? spares_.Add(static_cast<int32_t>(tile)) : FreeBuffer(tile);
+}
+
+void TileStates::MarkSealed(int64_t tile) {
+  Forget(tile);
+  states_[tile].sealed = true;
+}
+
+void TileStates::Copy(int64_t source, int64_t target) {
+  if (quantized()) MarkSealed(target);
+  edits_.Add({PageEdit::kCopy, group_, source, target});
+}
+
+void TileStates::Forget(int64_t tile) {
+  if (states_[tile].buffer != 0) {
+    if (states_[tile].sealed) spares_.Remove(static_cast<int32_t>(tile));
+    FreeBuffer(tile);
+  }
+  states_[tile] = {};
+}
+
+void TileStates::LimitSpares(int64_t count) {
+  while (spares_.size() > count) {
+    FreeBuffer(spares_.oldest());
+    spares_.Remove(spares_.oldest());
+  }
+}
+
+void TileStates::DiscardFreeBuffers() {
+  free_.ForEachFreedRun(
+      [&](int64_t begin, int64_t end) { edits_.Add({PageEdit::kDiscard, group_, -end, -begin}); });
+}
+
+void TileStates::FreeBuffer(int64_t tile) {
+  free_.Free(std::exchange(states_[tile].buffer, 0) - 1);
+}
+
+}  // namespace kvffi

@@ -1,0 +1,20 @@
+// Saves and loads a sequence, or a part of one, under a lease.
+#pragma once
+
+#include "snapshot/tensors.h"
+#include "support/tensor.h"
+
+namespace kvffi {
+
+// The header for all of a sequence, with its window and importance.
+SnapshotHeader WholeHeader(const Lease& lease);
+// The header for tokens [begin, end) of all layers, which must be there and in no tree.
+SnapshotHeader RangeHeader(const Lease& lease, int64_t begin, int64_t end);
+
+// The snapshot as a uint8 tensor.
+ffi::Tensor Encode(const Lease& lease, const SnapshotHeader& header);
+
+// As a new sequence, which is published if the snapshot names its tokens.
+void Load(CacheState& cache, SeqId id, SnapshotReader& reader);
+
+}  // namespace kvffi

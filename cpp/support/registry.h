@@ -1,0 +1,41 @@
+// Registers functions with the FFI.
+#pragma once
+
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/reflection/registry.h>
+
+#include <string>
+
+namespace kvffi {
+
+namespace ffi = tvm::ffi;
+
+// `function`, but a failed allocation raises MemoryError. The FFI would make it an InternalError.
+ffi::Function WithMemoryErrors(ffi::Function function);
+
+// As ffi::reflection::GlobalDef, for functions that are WithMemoryErrors.
+class GlobalDef : ffi::reflection::ReflectionDefBase {
+ public:
+  template <typename Function>
+  GlobalDef& def(const char* name, Function function) {
+    return Add(name, ffi::Function::FromTyped(std::move(function), std::string(name)),
+               ffi::detail::FunctionInfo<Function>::TypeSchema());
+  }
+
+  // The object comes first among the arguments.
+  template <typename Method>
+  GlobalDef& def_method(const char* name, Method method) {
+    return Add(name, GetMethod(name, method), ffi::detail::FunctionInfo<Method>::TypeSchema());
+  }
+
+  template <typename Function>
+  GlobalDef& def_packed(const char* name, Function function) {
+    return Add(name, ffi::Function::FromPacked(std::move(function)),
+               ffi::detail::TypeSchemaImpl<ffi::Function>::v());
+  }
+
+ private:
+  GlobalDef& Add(const char* name, ffi::Function function, const std::string& type_schema);
+};
+
+}  // namespace kvffi

@@ -1,0 +1,106 @@
+// The parts of a transfer that are no sequence: text fields and plain tensors, in the checked
+// container of snapshots.
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/map.h>
+#include <tvm/ffi/container/tuple.h>
+
+#include <algorithm>
+
+#include "snapshot/container.h"
+#include "support/device.h"
+#include "support/registry.h"
+
+namespace kvffi {
+namespace {
+
+using ffi::Tensor;
+using Fields = ffi::Map<ffi::String, ffi::String>;
+using Named = ffi::Map<ffi::String, Tensor>;
+
+constexpr std::pair<std::string_view, DLDataType> kTypes[] = {
+    {"BOOL", {kDLBool, 8, 1}},  {"U8", {kDLUInt, 8, 1}},      {"I8", {kDLInt, 8, 1}},
+    {"U16", {kDLUInt, 16, 1}},  {"I16", {kDLInt, 16, 1}},     {"U32", {kDLUInt, 32, 1}},
+    {"I32", {kDLInt, 32, 1}},   {"U64", {kDLUInt, 64, 1}},    {"I64", {kDLInt, 64, 1}},
+    {"F16", {kDLFloat, 16, 1}}, {"BF16", {kDLBfloat, 16, 1}}, {"F32", {kDLFloat, 32, 1}},
+    {"F64", {kDLFloat, 64, 1}}};
+
+std::span<std::byte> BytesOf(const Tensor& tensor) {
+  if (!tensor.defined()) Fail(Error::kType, "an array is needed, but got None");
+  return {TensorArg("each array", tensor).Contiguous().data(),
+          static_cast<size_t>(TensorBytes(tensor.shape(), tensor.dtype()))};
+}
+
+// The bytes [begin, end) of each tensor, one after another, on `device`.
+using ByteRange = ffi::Tuple<Tensor, int64_t, ffi::Optional<int64_t>>;
+Tensor Join(const ffi::Array<ByteRange>& ranges, DLDevice device) {
+  std::vector<std::pair<std::span<std::byte>, DLDevice>> sources;
+  int64_t size = 0;
+  for (const auto& [tensor, begin, end] : ranges) {
+    const std::span<std::byte> all = BytesOf(tensor);
+    const int64_t stop = CheckRange("end", end.value_or(std::ssize(all)), 0, std::ssize(all));
+    sources.emplace_back(all.first(stop).subspan(CheckRange("start", begin, 0, stop)),
+                         tensor.device());
+    size += stop - begin;
+  }
+  Tensor joined = EmptyTensorOn({size}, kUInt8, device);
+  auto* target = static_cast<std::byte*>(joined.data_ptr());
+  for (const auto& [bytes, from] : sources) {
+    CopyBytes(target, device, bytes.data(), from, std::ssize(bytes));
+    target += bytes.size();
+  }
+  return joined;
+}
+
+Tensor Pack(const Fields& fields, const Named& tensors) {
+  Manifest manifest;
+  for (const auto& [field, value] : fields) manifest.metadata[field] = value;
+  for (const auto& [name, tensor] : tensors) {
+    BytesOf(tensor);
+    const auto* type = std::ranges::find_if(
+        kTypes, [dtype = tensor.dtype()](const auto& known) { return known.second == dtype; });
+    if (type == std::end(kTypes) || !IsUtf8(std::string(name))) {
+      Fail(Error::kType, "safetensors cannot hold the name or type of ", Quote(std::string(name)));
+    }
+    manifest.AddTensor(name, std::string(type->first),
+                       {tensor.shape().begin(), tensor.shape().end()});
+  }
+  SnapshotWriter writer(std::move(manifest));
+  Tensor packed = EmptyTensor({writer.total_bytes()}, kUInt8);
+  MemorySink sink(static_cast<std::byte*>(packed.data_ptr()));
+  for (const TensorEntry& entry : writer.manifest().tensors) {
+    Tensor tensor = tensors[entry.name];
+    if (!IsHost(tensor.device())) tensor = Join({ByteRange(tensor, 0, entry.bytes)}, kCpu);
+    if (entry.bytes > 0) writer.Write(sink, entry, 0, BytesOf(tensor));
+  }
+  writer.WriteHeader(sink);
+  return packed;
+}
+
+ffi::Tuple<Fields, Named> Unpack(ffi::TensorView data, const std::string& name) {
+  const MemorySource source(ByteArg("data", data));
+  SnapshotReader reader(source, name);
+  Fields fields;
+  for (const auto& [field, value] : reader.manifest().metadata) fields.Set(field, value);
+  Named tensors;
+  for (const TensorEntry& entry : reader.manifest().tensors) {
+    const auto* type =
+        std::ranges::find_if(kTypes, [&](const auto& known) { return known.first == entry.dtype; });
+    if (type == std::end(kTypes)) reader.Refuse("holds a tensor of type ", entry.dtype);
+    const Tensor tensor = EmptyTensor({entry.shape.data(), entry.shape.size()}, type->second);
+    if (entry.bytes > 0) reader.Read(entry, 0, BytesOf(tensor));
+    tensors.Set(entry.name, tensor);
+  }
+  reader.Verify();
+  return ffi::Tuple<Fields, Named>(fields, tensors);
+}
+
+}  // namespace
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  GlobalDef()
+      .def("kvffi._record.join", Join)
+      .def("kvffi._record.pack", Pack)
+      .def("kvffi._record.unpack", Unpack);
+}
+
+}  // namespace kvffi

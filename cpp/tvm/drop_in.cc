@@ -1,0 +1,212 @@
+#include "tvm/drop_in.h"
+
+#include "cache/settings.h"
+#include "format/type_names.h"
+#include "support/log.h"
+#include "support/registry.h"
+#include "tvm/compiled_rope.h"
+
+namespace kvffi {
+namespace {
+
+enum Argument : uint8_t {
+  kSizes = 0,
+  kStages,
+  kQueryHeads,
+  kKvHeads,
+  kKeySize,
+  kValueSize,
+  kLayerKinds,
+  kRopeMode = 8,
+  kRopeScale,
+  kRopeTheta,
+  kRopeFactors,
+  kScalar,
+  kSplitRotary = 24,
+};
+
+enum LayerKind : uint8_t { kFull, kLatent, kLinear, kSliding };
+
+// What TVM assumes when its constructor is given no layer window.
+constexpr int64_t kDefaultLayerWindow = 1024;
+
+struct InstallSettings {
+  StorageSettings storage;
+  int64_t layer_window;
+};
+
+InstallSettings ReadInstallSettings(Options options) {
+  const InstallSettings settings = {
+      ReadStorageSettings(options),
+      CheckRange("layer_window", options.Get("layer_window", kDefaultLayerWindow), 1, kMaxTokens)};
+  options.RefuseUnknown();
+  return settings;
+}
+
+// Never destroyed, so that a model may still be loading while the process exits.
+struct Installation {
+  std::mutex mutex;
+  ffi::Optional<OptionMap> options;
+  ForkGuard fork_guard{mutex};
+}& installation = *new Installation;
+
+// Returns the options that were in force, so that the caller can put them back.
+ffi::Optional<OptionMap> Install(ffi::Optional<OptionMap> options) {
+  if (options.has_value()) {
+    ReadInstallSettings(Options(options.value()));
+    ffi::Function::GetGlobalRequired("kvffi.register_with_tvm")();  // or this would do nothing
+  }
+  const std::lock_guard lock(installation.mutex);
+  return std::exchange(installation.options, std::move(options));
+}
+
+std::optional<InstallSettings> Installed() {
+  const std::lock_guard lock(installation.mutex);
+  if (!installation.options.has_value()) return std::nullopt;
+  return ReadInstallSettings(Options(installation.options.value()));
+}
+
+// Disco gives a worker its rank but not its stage. Workers are dealt to stages in order.
+int64_t StageOfThisWorker(int64_t num_stages) {
+  if (num_stages == 1) return 0;
+  auto world_size = ffi::Function::GetGlobal("runtime.disco.world_size");
+  if (!world_size) world_size = ffi::Function::GetGlobalRequired("kvffi._disco.world_size");
+  const auto workers = (*world_size)().cast<int64_t>();
+  if (workers % num_stages != 0) {
+    Fail(Error::kValue, "the model has ", num_stages, " stages, which must divide the ", workers,
+         " workers");
+  }
+  const auto rank = ffi::Function::GetGlobalRequired("runtime.disco.worker_rank")().cast<int64_t>();
+  return rank / (workers / num_stages);
+}
+
+// Why kvffi cannot serve the model; empty if it can.
+std::string Obstacle(ffi::PackedArgs args) {
+  if ((args.size() != 28 && args.size() != 29) || args[kSizes].cast<ffi::Shape>().size() < 5) {
+    return "this TVM calls its constructor in a way that kvffi does not know; upgrade kvffi";
+  }
+  const DLDevice device = args[kScalar].cast<ffi::TensorView>().device();
+  if (!IsHost(device)) return Concat("the model runs on ", DeviceName(device), ", not on the CPU");
+  const auto kinds = args[kLayerKinds].cast<ffi::Shape>();
+  const auto count = [&](LayerKind kind) { return std::count(kinds.begin(), kinds.end(), kind); };
+  if (count(kLatent) == std::ssize(kinds)) return "";
+  if (count(kLatent) > 0) return "the model mixes MLA with other layers";
+  if (count(kFull) + count(kSliding) < std::ssize(kinds)) {
+    return "the model has linear attention, or another kind of layer that kvffi lacks";
+  }
+  const auto k_size = CheckRange("head_dim", args[kKeySize].cast<int64_t>(), 1, kMaxTokens);
+  const auto v_size = args[kValueSize].cast<int64_t>();
+  if (k_size != v_size)
+    return Concat("its keys have ", k_size, " channels and its values ", v_size);
+  if (k_size > kMaxHeadDim)
+    return Concat("its heads have ", k_size, " channels, over ", kMaxHeadDim);
+  return "";
+}
+
+void ReadLayers(ffi::PackedArgs args, int64_t layer_window, CacheConfig& config) {
+  const auto stages = args[kStages].cast<ffi::Shape>();
+  const auto kinds = args[kLayerKinds].cast<ffi::Shape>();
+  const auto count = static_cast<int64_t>(kinds.size());
+  const auto latent = std::count(kinds.begin(), kinds.end(), kLatent);
+  const auto sliding = std::count(kinds.begin(), kinds.end(), kSliding);
+  const int64_t num_stages = static_cast<int64_t>(stages.size()) - 1;
+  const int64_t stage = StageOfThisWorker(CheckRange("the number of stages", num_stages, 1, count));
+  config.first_layer = CheckRange("a stage's first layer", stages[stage], 0, count);
+  config.num_layers =
+      CheckRange("a stage's last layer", stages[stage + 1], 0, count) - config.first_layer;
+  if (latent > 0)
+    config.latent_dim = CheckRange("the value size", args[kValueSize].cast<int64_t>(), 1, kMaxDim);
+  for (int64_t i = 0; sliding > 0 && i < config.num_layers; ++i) {
+    const bool slides = kinds[config.first_layer + i] == kSliding;
+    config.layer_windows.push_back(
+        slides ? CheckRange("the layer window", layer_window, 1, kMaxTokens) : 0);
+  }
+}
+
+// A model without longrope passes a number or None.
+std::optional<ffi::Tensor> RopeFactors(ffi::PackedArgs args) {
+  return args[kRopeFactors] == nullptr ? std::nullopt : args[kRopeFactors].as<ffi::Tensor>();
+}
+
+Rope ReadRope(ffi::PackedArgs args, const CacheConfig& config, const TvmSettings& tvm) {
+  auto mode =
+      static_cast<RopeMode>(CheckRange("the RoPE mode", args[kRopeMode].cast<int64_t>(), 0, 2));
+  if (mode == RopeMode::kNone || config.latent()) return {};
+  if (tvm.sliding_window) mode = RopeMode::kInline;
+  if (args[kSplitRotary] == nullptr) Fail(Error::kType, "RoPE needs the model's split_rotary");
+  auto rotation =
+      CompiledRotation(config, mode, args[kSplitRotary].cast<ffi::Function>(), RopeFactors(args));
+  rotation->theta = tvm.rope_theta;
+  rotation->scale = tvm.rope_scale;
+  return {mode, std::move(rotation)};
+}
+
+// Rotating inline, TVM gives layers with a window of their own a fixed theta.
+Rope LocalRope(const CacheConfig& config) {
+  if (config.layer_windows.empty() || config.rope.mode != RopeMode::kInline) return {};
+  return {RopeMode::kInline,
+          MakeRotation(config.head_dim, config.rope.rotation->shape, 10000, 1, {})};
+}
+
+std::string Summary(const PagedKVCache& cache) {
+  const CacheConfig& config = cache->config();
+  const int64_t tokens = (config.num_pages - cache->tvm().hidden_pages) * config.page_size;
+  const TileFormat storage = config.storage;
+  return Concat(config.num_layers, " layers, ", config.num_qo_heads, " query and ",
+                config.num_kv_heads, " KV heads of ", config.head_dim, ", stored as ",
+                DtypeName(storage.k),
+                storage.k == storage.v ? "" : Concat(",", DtypeName(storage.v)), ", ", tokens,
+                " tokens in up to ", CeilDiv(tokens * config.BytesPerToken(), 1 << 20), " MiB, ",
+                cache->state().backend->kernels(), " kernels");
+}
+
+}  // namespace
+
+std::optional<PagedKVCache> CreateDropIn(ffi::PackedArgs args) {
+  const std::optional<InstallSettings> settings = Installed();
+  if (!settings) return std::nullopt;
+  if (const std::string obstacle = Obstacle(args); !obstacle.empty()) {
+    Warn("kvffi leaves a KV cache to TVM: ", obstacle);
+    return std::nullopt;
+  }
+  const auto scalar = args[kScalar].cast<ffi::TensorView>();
+  const auto sizes = args[kSizes].cast<ffi::Shape>();
+  const bool has_layer_window = sizes.size() > 5;
+
+  CacheConfig config;
+  ReadLayers(args, has_layer_window ? sizes[5] : kDefaultLayerWindow, config);
+  config.num_qo_heads = args[kQueryHeads].cast<int64_t>();
+  config.num_kv_heads = config.latent() ? 1 : args[kKvHeads].cast<int64_t>();
+  config.head_dim = args[kKeySize].cast<int64_t>();
+  config.dtype = TensorArg("the model's type", scalar).FloatType();
+  config.page_size = sizes[3];
+  config.num_pages = PagesFor(sizes[1], config.page_size) + 1;
+  TvmSettings tvm = {args[kRopeScale].cast<double>(),
+                     args[kRopeTheta].cast<double>(),
+                     RopeFactors(args).has_value(),
+                     CheckRange("the batch size", sizes[0], 1, kMaxTokens),
+                     CheckRange("the prefill chunk", sizes[2], 1, kMaxTokens),
+                     sizes[4] != 0};
+  if (tvm.sliding_window) {
+    // A window here slides when a step ends, so the step's tokens need pages on top: a chunk, and a
+    // page for each sequence. After a pop, TVM also counts up to two pages as free that are not.
+    tvm.hidden_pages = CeilDiv(tvm.prefill_chunk, config.page_size) + 3 * tvm.max_sequences;
+    config.num_pages += 2 * tvm.max_sequences + tvm.hidden_pages;  // the first is TVM's allowance
+  }
+  settings->storage.ApplyTo(config);
+  config.Check();
+
+  config.rope = ReadRope(args, config, tvm);
+  config.local_rope = LocalRope(config);
+  PagedKVCache cache = MakeCache(config, tvm);
+  if (!has_layer_window && !config.layer_windows.empty()) {
+    const CacheLock lock = cache->state().Lock();
+    cache->state().identity.late_window = settings->layer_window;
+  }
+  Log(LogLevel::kInfo, "kvffi took over a KV cache: " + Summary(cache));
+  return cache;
+}
+
+TVM_FFI_STATIC_INIT_BLOCK() { GlobalDef().def("kvffi.install", Install); }
+
+}  // namespace kvffi

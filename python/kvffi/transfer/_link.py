@@ -1,0 +1,137 @@
+"""The calls that a hand-off makes on a cache. They keep no record of its progress."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple, TypeAlias
+
+import tvm_ffi
+
+from .. import _ffi
+from .._arrays import Array, from_bytes
+from .._snapshot import SequenceRef
+from ..cache import PagedKVCache, check_cache
+from ._protocol import as_bytes
+
+Event: TypeAlias = Literal["wanted", "sliding", "stepped", "detached"]
+"""What the cache does with a linked sequence.
+
+wanted: a step is about to begin on it, and needs its reserved tokens.
+sliding: a step is about to end, and its window to drop tokens.
+stepped: a step has ended.
+detached: the link was closed or replaced, or the sequence or the cache has gone.
+"""
+
+UNLIMITED = 2**63 - 1
+
+
+class SequenceFacts(NamedTuple):
+    length: int
+    committed: int  # the tokens that are in no tree
+    has_window: bool
+    dropped: int  # by the window
+    in_step: bool
+    alignment: int  # a part must start at a multiple of this
+
+    @property
+    def seen(self) -> int:
+        return self.length + self.dropped
+
+
+class FilledPart(NamedTuple):
+    layer: int
+    start: int
+    end: int
+    exact_length: int
+
+
+def check_named(cache: PagedKVCache) -> None:
+    check_cache(cache)
+    if not cache.model_id:
+        raise ValueError("a hand-off needs the cache's model_id, to tell models apart; set it")
+
+
+def describe(cache: PagedKVCache, sequence: SequenceRef) -> SequenceFacts:
+    facts = _ffi.get("kvffi._sequence.describe")(cache, sequence)
+    return SequenceFacts(*(facts[name] for name in SequenceFacts._fields))
+
+
+def importance(cache: PagedKVCache, sequence: SequenceRef, length: int) -> Array | None:
+    return _ffi.get("kvffi._sequence.importance")(cache, sequence, length)
+
+
+def cache_of(held: tvm_ffi.Object) -> PagedKVCache:
+    cache: PagedKVCache = _ffi.get("kvffi._sequence.cache")(held)
+    return cache
+
+
+def hold(cache: PagedKVCache, parent: SequenceRef | None, length: int | None) -> tvm_ffi.Object:
+    """A fork of `parent`, or an empty sequence, which lasts as long as something refers to it."""
+    held: tvm_ffi.Object = _ffi.get("kvffi._sequence.hold")(cache, parent, length)
+    return held
+
+
+@contextlib.contextmanager
+def released_on_error(content: object) -> Iterator[None]:
+    """A traceback keeps variables alive, and must not keep a held sequence's pages."""
+    try:
+        yield
+    except BaseException:
+        if not isinstance(content, list):
+            _ffi.get("kvffi._sequence.release")(content)
+        raise
+
+
+class Link:
+    """Ties one end of a hand-off to a sequence, in the place of any other. Keeps no cache alive.
+
+    Args:
+        on_event: Hears of each `Event`, on the thread that caused it.
+        reserve: For a receiver: how many tokens to add, for `fill` to write.
+        aligned: Whether to reserve from the last multiple of `SequenceFacts.alignment`.
+    """
+
+    def __init__(
+        self,
+        cache: PagedKVCache,
+        sequence: SequenceRef,
+        on_event: Callable[[Event], None] | None = None,
+        *,
+        reserve: int | None = None,
+        aligned: bool = False,
+    ) -> None:
+        self._link = _ffi.get("kvffi._link.open")(cache, sequence, on_event, reserve, aligned)
+
+    @property
+    def cache(self) -> PagedKVCache:
+        cache: PagedKVCache = _ffi.get("kvffi._link.cache")(self._link)
+        return cache
+
+    def close(self) -> None:
+        _ffi.get("kvffi._link.close")(self._link)
+
+    def wait(self) -> bool:
+        """Waits until a step has appended a layer. False once the link is stopped or closed."""
+        return bool(_ffi.get("kvffi._link.wait")(self._link))
+
+    def stop(self) -> None:
+        _ffi.get("kvffi._link.stop")(self._link)
+
+    def progress(self) -> tuple[int, list[int]]:
+        """The least length that it was cut to since the last call, and each layer's tokens."""
+        cut_to, *tokens = _ffi.get("kvffi._link.progress")(self._link)
+        return cut_to, tokens
+
+    def encode(self, layer: int, start: int, end: int) -> memoryview | None:
+        """A part, or None if the layer no longer has those tokens."""
+        part = _ffi.get("kvffi._link.encode")(self._link, layer, start, end)
+        return None if part is None else as_bytes(part)
+
+    def fill(self, part: bytes, name: str) -> FilledPart:
+        """Writes a part into the reserved tokens. If it raises, what it covers is undefined."""
+        return FilledPart(*_ffi.get("kvffi._link.fill")(self._link, from_bytes(part), name))
+
+    def finish(self, exact_length: int, importance: Array | None) -> None:
+        """Makes the reserved tokens usable. Parts must have covered them."""
+        _ffi.get("kvffi._link.finish")(self._link, exact_length, importance)

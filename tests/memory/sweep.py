@@ -1,0 +1,197 @@
+"""Fails a call's first allocation, then its second, and so on until it succeeds.
+
+Run it with failing_allocator.cc preloaded, and the name of a cache's settings.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import json
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import kvffi
+from kvffi._ffi import get
+from reference import make_cache, normal, stored, to_numpy
+
+SETTINGS = {
+    "float16": {"rope": kvffi.Rope(), "page_size": 12},
+    "q8 in two groups": {"kv_dtype": "q8", "rope": kvffi.Rope(inline=True), "groups": 2},
+    "retrieval": {
+        "retrieval": kvffi.Retrieval(
+            budget=64, latest=16, dense_layers=0, anchor="important", measure=True
+        )
+    },
+}
+PROCESS = ctypes.CDLL(None)
+PROCESS.fail_after.argtypes = ctypes.c_long, ctypes.c_bool
+Q, K, V = (normal(np.random.default_rng(n), (100, heads, 32)) for n, heads in enumerate((4, 2, 2)))
+SALT, KEY, SEQUENCES = "a salt too long to fit inside a string", kvffi.RequestKey(1), range(8)
+
+
+def step(cache, ids, lengths, tree=None):
+    with cache.forward(ids, lengths, tree=tree):
+        for layer in range(2):
+            cache.attention(layer, *(rows[: sum(lengths)] for rows in (Q, K, V)))
+
+
+class World:
+    """Sequence 0 is published, 1 is a fork of it, 2 has a window, and 3 ends in a tree."""
+
+    def __init__(self, settings, folder):
+        self.settings, self.folder = settings, Path(folder)
+        self.cache = cache = self.new_cache()
+        self.manager = kvffi.KvCacheManager()
+        self.transfer = kvffi.Transfer(self.folder / "store", manager=self.manager)
+        cache.add_sequence(0)
+        step(cache, [0], [90])
+        cache.publish(0, range(90))
+        for seq, position in [(1, 70), (2, 30), (3, 90)]:
+            cache.fork_sequence(0, seq, position=position)
+        cache.enable_window(2, 40, sinks=3)
+        step(cache, [3], [20], tree=[max(-1, node - 2) for node in range(20)])
+
+    def new_cache(self):
+        return make_cache(model_id="a name too long to fit inside a string", **self.settings)
+
+    def state(self):
+        """Cached pages are left out, since they may stay evicted."""
+        cache, found = self.cache, {}
+        for seq in filter(cache.__contains__, SEQUENCES):
+            weights = cache.importance(seq)
+            weights = None if weights is None else to_numpy(weights).tobytes()
+            found[seq] = stored(cache, seq).tobytes(), weights
+        return found, cache.stats().used_pages, cache.stats().sequences, self.manager.stats()
+
+    def check_nothing_is_lost(self):
+        self.manager.clear()
+        self.cache.clear()
+        assert self.cache.stats().free_pages == self.cache.stats().total_pages
+
+
+def saved(world):
+    world.cache.save(0, world.folder / "file", tokens=range(1, 91), salt=SALT, durable=False)
+
+
+def pushed(world):
+    world.manager.bind_sequence(KEY, world.cache, 0)
+    world.transfer.push(KEY)
+    world.manager.release(KEY)
+
+
+def stored_elsewhere(world):
+    other = World(world.settings, world.folder).cache
+    kvffi.PrefixStore(other, world.folder / "prefixes").publish(0, range(1, 91))
+
+
+def send(world):
+    with world.transfer.send(KEY, world.cache, 0, length=90):
+        pass
+
+
+def attach(world):
+    world.transfer.attach(world.cache, rank=0)
+
+
+def in_parts(world):
+    with world.cache.forward([1], [20]):
+        world.cache.self_attention(0, Q[:20], K[:20], V[:20])
+        world.cache.append(0, K[:20], V[:20])
+        world.cache.cross_attention(0, Q[:20], include_step=True)
+
+
+def ones(tokens):
+    return np.ones((2, tokens, 4), np.float32)
+
+
+# Each call, and what it needs first.
+CALLS = {
+    "create": (lambda w: w.new_cache(),),
+    "add": (lambda w: w.cache.add_sequence(4),),
+    "reuse": (lambda w: w.cache.add_sequence(4, tokens=range(80)),),
+    "fork": (lambda w: w.cache.fork_sequence(1, 4, position=50),),
+    "pop": (lambda w: w.cache.pop(3, 30),),
+    "remove": (lambda w: w.cache.remove_sequence(0),),
+    "clear": (lambda w: w.cache.clear(),),
+    "model_id": (lambda w: setattr(w.cache, "model_id", SALT),),
+    "publish": (lambda w: w.cache.publish(1, range(1, 71), salt=SALT),),
+    "write": (lambda w: w.cache.write(1, np.stack([K, K]), np.stack([V, V])),),
+    "importance": (lambda w: w.cache.set_importance(1, ones(70)),),
+    "decode": (lambda w: step(w.cache, [0, 1, 2], [1, 1, 1]),),
+    "prefill": (lambda w: step(w.cache, [0, 1, 2], [1, 59, 40]),),
+    "attention in parts": (in_parts,),
+    "tree": (lambda w: step(w.cache, [1, 3], [40, 3], [*range(-1, 39), 0, 5, 21]),),
+    "commit": (lambda w: w.cache.commit([3], [19]),),
+    "save": (saved,),
+    "load": (lambda w: w.cache.load(4, w.folder / "file"), saved),
+    "from a store": (
+        lambda w: kvffi.PrefixStore(w.cache, w.folder / "prefixes").add_sequence(
+            4, tokens=range(1, 91)
+        ),
+        stored_elsewhere,
+    ),
+    "bind": (lambda w: w.manager.bind_sequence(KEY, w.cache, 1),),
+    "release": (lambda w: w.manager.clear(), lambda w: w.manager.bind_sequence(KEY, w.cache, 1)),
+    "send": (send,),
+    "pull": (lambda w: w.transfer.pull(KEY, cache=w.cache, timeout=0), pushed),
+    "prepare_recv": (
+        lambda w: get("kvffi._builtin.kv_cache_disagg_prepare_recv")(w.cache, 1, 30),
+        attach,
+    ),
+}
+
+
+@contextlib.contextmanager
+def prepared(settings, preparations):
+    with tempfile.TemporaryDirectory() as folder:
+        world = World(settings, folder)
+        for prepare in preparations:
+            prepare(world)
+        yield world
+        world.check_nothing_is_lost()
+
+
+def outcome(world):
+    with contextlib.suppress(RuntimeError):  # a sequence that waits for tokens cannot be read
+        return world.state()
+    return world.cache.stats().used_pages
+
+
+def fails(call, world, count, persist):
+    """Whether the call raised, and whether any allocation failed."""
+    PROCESS.fail_after(count, persist)
+    try:
+        call(world)
+    except MemoryError:
+        return True, PROCESS.stop_failing() > 0
+    return False, PROCESS.stop_failing() > 0
+
+
+def sweep(settings, call, *preparations):
+    """Returns how many allocations the call makes."""
+    with prepared(settings, preparations) as world:
+        before = world.state()
+        call(world)
+        after = outcome(world)
+    for count, persist in ((n, persist) for n in itertools.count() for persist in (False, True)):
+        # On a new thread, which has no scratch memory yet.
+        with prepared(settings, preparations) as world, ThreadPoolExecutor(1) as thread:
+            raised, failed = thread.submit(fails, call, world, count, persist).result()
+            if raised:
+                assert failed and world.state() == before, (count, persist)
+                call(world)
+            assert outcome(world) == after, (count, persist)
+        if not failed:
+            return count
+
+
+if __name__ == "__main__":
+    counts = {}
+    for name in sys.argv[2:] or CALLS:
+        print(name, file=sys.stderr, flush=True)
+        counts[name] = sweep(SETTINGS[sys.argv[1]], *CALLS[name])
+    print(json.dumps(counts))

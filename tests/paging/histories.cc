@@ -1,0 +1,274 @@
+// Runs seeded random histories on Paging, with no kernel and no FFI, against a naive model: each
+// sequence is a plain list of numbers. It takes the number of histories.
+#include <list>
+#include <set>
+#include <stdexcept>
+
+#include "paging/step_plan.h"
+#include "support/error.h"
+#include "toy_store.h"
+
+namespace kvffi {
+
+void Throw(Error kind, const std::string& message) {
+  REQUIRE(kind == Error::kCacheFull);
+  throw std::length_error(message);
+}
+
+namespace {
+
+using Numbers = std::vector<int64_t>;
+
+std::map<std::string, int64_t> seen;  // how often the histories reached each case
+
+// A token's number depends on all before it, as its keys would. It is never 0.
+int64_t After(int64_t number, int64_t id) { return (number * 1000003 + id + 1) % 2147483647 + 1; }
+
+struct Model {
+  Numbers ids;
+  Numbers numbers;
+  Numbers parents;  // of the last tokens, if they are a tree
+  int64_t window = 0;
+  int64_t sinks = 0;
+  bool slid = false;
+  int64_t findable = 0;  // leading tokens that it has published, and still holds
+
+  int64_t length() const { return std::ssize(ids); }
+  int64_t committed() const { return length() - std::ssize(parents); }
+
+  void Add(int64_t id, std::optional<int64_t> parent) {
+    const int64_t before = parent ? committed() + *parent : length() - 1;
+    const int64_t from = parent && *parent < 0 ? committed() - 1 : before;
+    numbers.push_back(After(from < 0 ? 0 : numbers[from], id));
+    ids.push_back(id);
+    if (parent) parents.push_back(*parent);
+  }
+
+  void Cut(int64_t new_length) {
+    parents.resize(std::max<int64_t>(0, new_length - committed()));
+    ids.resize(new_length);
+    numbers.resize(new_length);
+    findable = std::min(findable, new_length);
+  }
+
+  void Slide() {
+    if (window == 0 || length() <= window || !parents.empty()) return;
+    for (Numbers* list : {&ids, &numbers}) {
+      list->erase(list->begin() + sinks, list->end() - (window - sinks));
+    }
+    findable = std::min(findable, sinks);
+    slid = true;
+    ++seen["slides"];
+  }
+};
+
+struct Live {
+  Sequence seq;
+  Model model;
+};
+
+class History {
+ public:
+  explicit History(int seed)
+      : random_(seed),
+        config_(RandomConfig()),
+        store_(config_, random_),
+        paging_(config_, store_) {}
+
+  void Run() {
+    for (int i = 0; i < 60; ++i) {
+      const int64_t move = live_.empty() ? 0 : Below(16);
+      if (move < 2) Add();
+      if (move >= 2 && move < 8) Step();
+      if (move >= 8) Change(move, std::next(live_.begin(), Below(std::ssize(live_))));
+      Check();
+    }
+    for (Live& live : live_) paging_.Release(live.seq);
+    paging_.UnpublishAll();
+    for (int32_t group = 0; group < paging_.num_groups(); ++group) {
+      REQUIRE(paging_.pool(group).num_free() == config_.groups[group].num_pages);
+    }
+    seen["evictions"] += paging_.num_evicted();
+  }
+
+ private:
+  int64_t Below(int64_t count) { return static_cast<int64_t>(random_() % count); }
+
+  PagingConfig RandomConfig() {
+    PagingConfig config = {std::array{1, 5, 16, 16, 48}[Below(5)], {}, 0, Below(4) == 0};
+    for (int64_t groups = 1 + Below(3); groups > 0; --groups) {
+      config.groups.push_back({(150 + Below(200)) / config.page_size + 1,
+                               config.page_size % kTileTokens == 0 && Below(2) == 0});
+    }
+    return config;
+  }
+
+  // Nearly all texts are one text, so that prefixes are shared.
+  int64_t RandomId() { return Below(60) == 0 ? 1 : 0; }
+
+  int64_t& Number(const PageTable& table, int32_t group, int64_t index) {
+    const int64_t slot = table.Slot(table.Offset(index));
+    return store_.At(group, table.Locate(slot / kTileTokens))[slot % kTileTokens];
+  }
+
+  void Add() {
+    Model prompt;
+    for (int64_t count = Below(100); count > 0; --count) prompt.Add(RandomId(), {});
+    Sequence seq = paging_.Reuse(prompt.ids, Below(8) == 0 ? "salt" : "");
+    seen["hits"] += seq.length > 0 ? 1 : 0;
+    prompt.Cut(seq.length);
+    live_.push_back({std::move(seq), prompt});
+  }
+
+  void Step() {
+    std::vector<Live*> batch;
+    std::list<Model> grown;
+    std::vector<Growth> growths;
+    const bool trees = Below(4) == 0;
+    for (Live& live : live_) {
+      if (Below(2) == 0 || (!trees && !live.model.parents.empty())) continue;
+      Model& model = grown.emplace_back(live.model);
+      const int64_t count = 1 + Below(Below(2) == 0 ? 2 : 50);
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t parent = Below(std::ssize(model.parents) + 1) - 1;
+        model.Add(RandomId(), trees ? std::optional(parent) : std::nullopt);
+      }
+      batch.push_back(&live);
+      growths.push_back({&live.seq, count, std::span(model.parents).last(trees ? count : 0)});
+    }
+    try {
+      paging_.Grow(growths);
+    } catch (const std::length_error&) {
+      ++seen["full"];
+      return;
+    } catch (const std::bad_alloc&) {
+      ++seen["out of memory"];
+      return;
+    }
+    plan_.Make(paging_, growths, /*count_dropped=*/false);
+    auto model = grown.begin();
+    for (const SequencePlan& seq : plan_.sequences) Append(seq, *model++);
+    if (Below(5) == 0) {
+      for (size_t i = growths.size(); i-- > 0;) paging_.Undo(growths[i]);
+      return;
+    }
+    model = grown.begin();
+    for (size_t i = 0; i < growths.size(); ++i) {
+      paging_.Confirm(growths[i]);
+      batch[i]->model = *model++;
+      Finish(*batch[i]);
+    }
+  }
+
+  // As a backend does, by the plan alone.
+  void Append(const SequencePlan& seq, const Model& model) {
+    REQUIRE(seq.length() == model.length());
+    for (int32_t group = 0; group < paging_.num_groups(); ++group) {
+      const PageTable& table = seq.tables[group];
+      table.ForEachRun(seq.first_index, seq.length(), [&](const kvffi::Run& run) {
+        const bool whole = run.index >= seq.whole_begin && run.index < seq.whole_end;
+        REQUIRE(table.IsSealed(run.tile) == (whole && config_.groups[group].quantized));
+        for (int64_t i = 0; i < run.size(); ++i) {
+          store_.At(group, table.Locate(run.tile))[run.begin + i] = model.numbers[run.index + i];
+        }
+      });
+    }
+  }
+
+  void Finish(Live& live) {
+    paging_.SealAndSlide(live.seq, /*max_spares=*/Below(3));
+    live.model.Slide();
+  }
+
+  void Commit(Live& live) {
+    Model& model = live.model;
+    const int64_t start = model.committed();
+    const int64_t leaf = Below(std::ssize(model.parents) + 1) - 1;
+    Numbers path;
+    for (int64_t node = leaf; node >= 0; node = model.parents[node]) {
+      path.insert(path.begin(), model.ids[start + node]);
+    }
+    model.Cut(start);
+    for (const int64_t id : path) model.Add(id, {});
+    paging_.Commit(live.seq, leaf);
+    Finish(live);
+    ++seen["commits"];
+  }
+
+  void Change(int64_t move, std::list<Live>::iterator live) {
+    auto& [seq, model] = *live;
+    const int64_t least = model.slid ? model.sinks : 0;
+    const int64_t place = least + Below(model.length() - least + 1);
+    if (move == 8) {
+      paging_.Release(seq);
+      live_.erase(live);
+    } else if (move == 9) {
+      const bool had_tree = !model.parents.empty();
+      paging_.Truncate(seq, place);
+      model.Cut(place);
+      if (had_tree) Finish(*live);
+    } else if (move < 13) {
+      const bool salted = Below(8) == 0;
+      paging_.Publish(seq, model.ids, salted ? "salt" : "");
+      any_salt_ |= salted;
+      if (!salted) model.findable = model.slid ? model.sinks : model.committed();
+    } else if (!model.parents.empty()) {
+      Commit(*live);
+    } else if (move == 13) {
+      Model child = model;
+      child.Cut(place);
+      child.findable = 0;
+      if (place <= model.sinks) child = {child.ids, child.numbers, {}};
+      live_.push_back({paging_.Fork(seq, place), child});
+    } else if (move == 14 && model.window == 0) {
+      seq.window.size = model.window = 2 + Below(70);
+      seq.window.sinks = model.sinks = Below(model.window);
+    } else {
+      paging_.DiscardFree();
+    }
+  }
+
+  void Check() {
+    for (int32_t group = 0; group < paging_.num_groups(); ++group) {
+      std::map<PageId, int32_t> holders;
+      for (const auto& [seq, model] : live_) {
+        const PageTable table = paging_.TableOf(seq, group);
+        REQUIRE(seq.length == model.length() && seq.committed() == model.committed());
+        REQUIRE(std::ssize(table.pages) == CeilDiv(seq.end_offset(), config_.page_size));
+        for (int64_t i = 0; i < seq.length; ++i)
+          REQUIRE(Number(table, group, i) == model.numbers[i]);
+        for (const PageId page : table.pages) ++holders[page];
+      }
+      const PagePool& pool = paging_.pool(group);
+      for (const auto& [page, count] : holders) REQUIRE(pool.holders(page) == count);
+      REQUIRE(pool.num_available() + std::ssize(holders) == pool.num_pages());
+    }
+    // A page that is published under two salts is copied, and nobody holds the copy.
+    for (auto& [seq, model] : live_) {
+      if (any_salt_ || model.findable < config_.page_size) continue;
+      Numbers prompt(model.ids.begin(), model.ids.begin() + model.findable);
+      prompt.push_back(0);
+      Sequence found = paging_.Reuse(prompt, "");
+      REQUIRE(found.length == model.findable / config_.page_size * config_.page_size);
+      paging_.Release(found);
+      ++seen["found while held"];
+    }
+  }
+
+  std::mt19937 random_;
+  const PagingConfig config_;
+  ToyStore store_;
+  Paging paging_;
+  StepPlan plan_;
+  std::list<Live> live_;
+  bool any_salt_ = false;
+};
+
+}  // namespace
+}  // namespace kvffi
+
+int main(int /*argc*/, char** argv) {
+  using namespace kvffi;
+  for (; current_seed < std::atoi(argv[1]); ++current_seed) History(current_seed).Run();
+  for (const auto& [name, count] : seen) std::printf("%s: %ld\n", name.c_str(), count);
+}
