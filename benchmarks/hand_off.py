@@ -72,6 +72,12 @@ def keys() -> None:
         )
 
 
+def forget_prefixes(model: Model) -> None:
+    """Unlike `clear`, this leaves the pool's memory in place, as it is in a server at work."""
+    name, model.cache.model_id = model.cache.model_id, ""
+    model.cache.model_id = name
+
+
 def start_decoder(kv_dtype: str) -> None:
     global decoder_model
     decoder_model = Model(SMALL, kv_dtype=kv_dtype)
@@ -79,7 +85,7 @@ def start_decoder(kv_dtype: str) -> None:
 
 def decode(location: str) -> tuple[float, list[int]]:
     """When the first token came, by a clock that processes share, and the answer."""
-    decoder_model.cache.clear()
+    forget_prefixes(decoder_model)
     tokens = hand_off.decode(decoder_model, kvffi.Transfer(location), KEY, ANSWER_TOKENS)
     first = next(tokens)
     return time.monotonic(), [first, *tokens]
@@ -98,7 +104,7 @@ def first_token(kv_dtype: str, rounds: int) -> None:
         }
 
         def answer(location: str | None, tokens: list[int]) -> tuple[float, list[int]]:
-            model.cache.clear()
+            forget_prefixes(model)
             timing.settle()
             started = time.monotonic()
             if location is None:
@@ -111,7 +117,7 @@ def first_token(kv_dtype: str, rounds: int) -> None:
             return arrived - started, text
 
         for location in locations.values():
-            answer(location, prompt[:100])
+            answer(location, prompt)
         names = list(locations)
         orders = [names[turn % 3 :] + names[: turn % 3] for turn in range(rounds)]
         runs = [{name: answer(locations[name], prompt) for name in order} for order in orders]

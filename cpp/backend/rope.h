@@ -29,13 +29,13 @@ class Rotation {
 
   // A rotation that no table describes does the work itself: it points `q` and `k` to rotated
   // copies, which last until its next call, and returns true.
-  virtual bool RotateItself(std::span<const int32_t> /*positions*/, HeadRows& /*q*/,
-                            HeadRows& /*k*/) {
+  virtual bool TryRotateDirectly(std::span<const int32_t> /*positions*/, HeadRows& /*q*/,
+                                 HeadRows& /*k*/) {
     return false;
   }
 
   // Whether a step of this many tokens turns otherwise than a single token does, as longrope's
-  // does. Like RotateItself, this ends the life of that call's earlier copies.
+  // does. Like TryRotateDirectly, this ends the life of that call's earlier copies.
   virtual bool TakesLongFactors(int64_t /*num_tokens*/) { return false; }
 
   RopeShape shape = {};

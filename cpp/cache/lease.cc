@@ -10,18 +10,19 @@ Lease::Lease(CacheState& cache, SeqId id, Purpose purpose, const SequenceListene
   if (purpose != kNew) seq_ = &Acquire(purpose, listener);
   identity_ = cache.identity;
   ReserveFor(cache.leases, cache.leases.size() + 1);
+  // Last of what can fail, since no destructor would remove it.
   if (purpose == kNew) seq_ = &cache.sequences.Add(id, [&] { return cache.paging.Start(); });
   cache.leases.push_back(this);
   exact_length_ = seq_->exact_length;
-  is_user_ = seq_->growth == nullptr;
+  is_user_ = !seq_->in_step();
   if (is_user_) seq_->user = ThisThread();
   // The zeros that kInspect reads in a step are about to be overwritten, so it keeps the lock.
-  if (is_user_ || purpose == kSend) Unlock();
+  if (is_user_ || purpose == kSend) UnlockIfTileAligned();
 }
 
 CachedSequence& Lease::Acquire(Purpose purpose, const SequenceListener* listener) {
   const auto is_leased = [](const CachedSequence& seq) {
-    return seq.user != kNoThread && seq.growth == nullptr;
+    return seq.user != kNoThread && !seq.in_step();
   };
   while (purpose == kSend && is_leased(cache_.sequences.Find(id_))) cache_.Wait(lock_);
   CachedSequence& seq = purpose == kSend      ? cache_.sequences.Find(id_)
@@ -30,13 +31,14 @@ CachedSequence& Lease::Acquire(Purpose purpose, const SequenceListener* listener
   if (listener != nullptr) CheckListener(seq, listener);
   if (purpose == kFill) {
     if (!seq.has_reservation()) Fail(Error::kRuntime, id_.Name(), " is not being imported");
-  } else if (purpose == kIdle || seq.growth == nullptr || !cache_.step) {
+  } else if (purpose == kIdle || !seq.in_step() ||
+             !cache_.step) {  // the last follows from the second
     CheckIdle(id_, seq);
   } else if (purpose == kInspect) {
     cache_.step->ZeroMissingLayers(seq);
     inspected_step_ =
         &cache_.step->plan().sequences[seq.growth - cache_.step_memory.growths.data()];
-  } else {
+  } else {  // kSend
     for (int64_t layer = 0; layer < config().num_layers; ++layer) {
       tokens_in_.push_back(cache_.TokensIn(seq, layer));
     }
@@ -67,11 +69,11 @@ void Lease::Relock() {
 }
 
 // Pages that share tiles keep the lock, because kernels load whole tiles, other pages' lanes too.
-void Lease::Unlock() {
+void Lease::UnlockIfTileAligned() {
   if (config().page_size % kTileTokens == 0) lock_.unlock();
 }
 
-TokenRange Lease::Slots(int64_t layer, int64_t begin, int64_t end) const {
+TokenRange Lease::TokensByOffset(int64_t layer, int64_t begin, int64_t end) const {
   TokenRange range = Tokens(layer, begin, end);
   range.table.gap = 0;
   range.table.length = end;
@@ -86,42 +88,60 @@ void Lease::Grow(int64_t count) {
   cache_.paging.Grow({&growth, 1});
   growth_ = growth;
   seq_->filled_length = growth.old_length;
-  Unlock();
+  UnlockIfTileAligned();
 }
 
-void Lease::Keep(const LoadedState* loaded) {
+// Returns whether there was any.
+bool Lease::ConfirmGrowth() {
+  if (!growth_) return false;
+  cache_.paging.Confirm(*growth_);
+  growth_.reset();
+  return true;
+}
+
+void Lease::Keep() {
+  Relock();
+  if (ConfirmGrowth()) cache_.SealAndSlide(*seq_, /*own_leases=*/1);
+  remove_ = false;
+}
+
+void Lease::Keep(const LoadedState& loaded) {
   Relock();
   CachedSequence& seq = *seq_;
-  if (loaded != nullptr && !loaded->importance.empty() && growth_) {
+  if (growth_ && !loaded.importance.empty()) {
     std::vector<float>& importance = seq.retrieval.importance;
     const int64_t earlier = growth_->old_length * config().num_layers * config().num_qo_heads;
-    ReserveFor(importance, earlier + loaded->importance.size());
+    ReserveFor(importance, earlier + loaded.importance.size());
     importance.resize(earlier);
-    importance.insert(importance.end(), loaded->importance.begin(), loaded->importance.end());
+    importance.insert(importance.end(), loaded.importance.begin(), loaded.importance.end());
   }
-  const bool grew = growth_.has_value();
-  if (growth_) cache_.paging.Confirm(*growth_);
-  growth_.reset();
-  if (loaded != nullptr) {
-    seq.MarkInexact(identity_.model_id == cache_.identity.model_id ? loaded->exact_length : 0);
-  }
-  if (loaded != nullptr && loaded->window.size > 0) {
-    // Its tiles were filled whole, and a window that had not slid yet must not now.
-    seq.window = loaded->window;
-    seq.final_length = seq.length -= seq.window.gap;
+  const bool weights_changed = identity_.model_id != cache_.identity.model_id;
+  seq.MarkInexact(weights_changed ? 0 : loaded.exact_length);
+  const bool grew = ConfirmGrowth();
+  if (loaded.window.size > 0) {
+    // The sequence is to be as it was saved, so it does not slide. Its full tiles came sealed.
+    seq.window = loaded.window;
+    seq.length -= seq.window.gap;
+    seq.sealed_length = seq.length;
   } else if (grew) {
-    cache_.SealAndSlide(seq);
+    cache_.SealAndSlide(seq, /*own_leases=*/1);
   }
-  if (loaded != nullptr) {
-    seq.loaded_length = seq.length;
-    if (loaded->late_window > 0 && !cache_.identity.window_told) {
-      ChangeLayerWindow(cache_, loaded->late_window, &seq);
-    }
-    const int64_t checked = loaded->late_window > 0 ? loaded->late_window : identity_.late_window;
-    MarkOtherWindow(seq, checked, cache_.identity.late_window);
-    if (loaded->tokens) cache_.Publish(seq, *loaded->tokens, loaded->salt);
+  seq.loaded_length = seq.length;
+
+  // The snapshot was checked against one layer window, but the host may have told another since.
+  const int64_t checked_window =
+      loaded.late_window > 0 ? loaded.late_window : identity_.late_window;
+  if (loaded.late_window > 0 && !cache_.identity.window_told) {
+    ChangeLayerWindow(cache_, loaded.late_window, &seq);
   }
+  MarkOtherWindow(seq, checked_window, cache_.identity.late_window);
+  if (loaded.tokens) cache_.Publish(seq, *loaded.tokens, loaded.salt);
   remove_ = false;
+}
+
+void Lease::MarkFilled(int64_t layer) {
+  Relock();
+  seq_->missing_layers[layer] = false;
 }
 
 }  // namespace kvffi

@@ -1,35 +1,37 @@
 // Slow work on a sequence's tokens, such as a file or a hand-off, without the cache's lock.
 //
-// A lease keeps the sequence as it is, and can add tokens to be filled. Its destructor lets go, and
-// undoes whatever was not kept. Other threads wait for the sequence meanwhile, but not for the
-// cache.
+// While a lease lasts, other threads wait for its sequence but not for the cache. It can add tokens
+// to be filled, and its destructor undoes them unless Keep was called. Two cases hold the lock all
+// the same: pages that are not made of whole tiles, and kInspect within a step.
 #pragma once
 
 #include "cache/state.h"
 
 namespace kvffi {
 
-// What comes with loaded tokens.
+// What a snapshot says about the tokens that it adds.
 struct LoadedState {
-  int64_t exact_length = kNoLimit;
+  int64_t exact_length = kNoLimit;         // as in Sequence
   std::span<const float> importance = {};  // of the added tokens, or empty
-  Window window = {};                      // of a whole sequence, whose gap was added as tokens
-  int64_t late_window = 0;                 // if positive, a better guess than the cache's
-  std::optional<Ints> tokens = {};         // to publish, with the salt
+  // The saved sequence's sliding window. The added tokens then include the slots of its gap.
+  Window window = {};
+  int64_t late_window = 0;          // if positive, the layer window to assume; see late_window.h
+  std::optional<Ints> tokens = {};  // to publish, with the salt
   std::string_view salt = {};
 };
 
 class Lease {
  public:
+  // Which state the sequence may be in. Any other raises.
   enum Purpose : uint8_t {
-    kIdle,     // a sequence that is in no step, and has no reserved tokens
-    kNew,      // makes the sequence, which goes again unless it is kept
-    kFill,     // to write reserved tokens; see reservation.h
-    kInspect,  // also in this thread's step, whose missing layers then read as zeros
-    kSend,     // also in any thread's step, which goes on meanwhile; see tokens_in
+    kIdle,     // in no step, and with no reserved tokens
+    kNew,      // not there yet: the lease adds it, and removes it again unless Keep is called
+    kFill,     // with reserved tokens, to be written; see reservation.h
+    kInspect,  // idle, or in this thread's step, whose missing layers then read as zeros
+    kSend,     // idle, or in any thread's step, which goes on appending layers meanwhile
   };
 
-  // With a `listener`, raises unless that is still the sequence's.
+  // With a `listener`, raises if the sequence has another, as it would after its id was reused.
   Lease(CacheState& cache, SeqId id, Purpose purpose, const SequenceListener* listener = nullptr);
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
@@ -37,11 +39,13 @@ class Lease {
 
   const CacheConfig& config() const { return cache_.config; }
   const Backend& backend() const { return *cache_.backend; }
-  // Its marks on tokens can change meanwhile. These three give what held when the lease began.
   const CachedSequence& sequence() const { return *seq_; }
+
+  // Other threads can change the cache's identity and a sequence's marks at any time, so these
+  // return what held when the lease began.
   const CacheIdentity& identity() const { return identity_; }
   int64_t exact_length() const { return exact_length_; }
-  int64_t tokens_in(int64_t layer) const {  // that are appended, and in no tree
+  int64_t tokens_in(int64_t layer) const {  // as CacheState::TokensIn
     return tokens_in_.empty() ? seq_->committed() : tokens_in_[layer];
   }
 
@@ -51,18 +55,21 @@ class Lease {
     range.step = inspected_step_;
     return range;
   }
-  TokenRange Slots(int64_t layer, int64_t begin, int64_t end) const;
+  TokenRange TokensByOffset(int64_t layer, int64_t begin, int64_t end) const;
 
-  // For kIdle and kNew: adds tokens, which must all be written before Keep, the last call.
+  // For kIdle and kNew: Grow adds tokens, once. Write them all, and then call a Keep, last.
   void Grow(int64_t count);
-  void Keep(const LoadedState* loaded = nullptr);
+  void Keep();
+  void Keep(const LoadedState& loaded);
+  void MarkFilled(int64_t layer);  // for kFill, last
 
  private:
   friend class CacheState;
 
   CachedSequence& Acquire(Purpose purpose, const SequenceListener* listener);
   void Relock();
-  void Unlock();
+  void UnlockIfTileAligned();
+  bool ConfirmGrowth();
   void Release();  // with the cache locked
 
   CacheState& cache_;
@@ -76,7 +83,7 @@ class Lease {
   int64_t exact_length_;
   std::optional<Growth> growth_;  // until it is kept
   bool remove_;                   // a new sequence, until it is kept
-  bool is_user_;                  // unless the sequence is in a step
+  bool is_user_;                  // // whether this lease set seq_->user; in a step, the step has
 };
 
 }  // namespace kvffi

@@ -83,7 +83,7 @@ void PagedKVCacheObj::Pop(SeqId id, int64_t count, Protocol protocol) {
 
 void PagedKVCacheObj::EnableWindow(SeqId id, int64_t size, int64_t sinks, Protocol protocol) {
   CacheLock lock = state_.Lock();
-  Sequence& seq = state_.Claim(lock, id);
+  CachedSequence& seq = state_.Claim(lock, id);
   CheckRange("the window's size", size, 1, kMaxTokens);
   const int64_t asked = CheckRange("sinks", sinks, 0, size - 1);
   if (protocol == Protocol::kTvm) sinks = tvm_blocks::SinksFor(state_.paging, seq, size, sinks);
@@ -95,6 +95,9 @@ void PagedKVCacheObj::EnableWindow(SeqId id, int64_t size, int64_t sinks, Protoc
   seq.retrieval.choices.clear();
   seq.window.size = size;
   seq.window.sinks = sinks;
+  const std::shared_ptr<SequenceListener> listener = seq.listener;
+  lock.unlock();
+  if (listener) listener->OnEvent(SequenceListener::Event::kSliding);
 }
 
 void PagedKVCacheObj::TellLayerWindow(SeqId id, int64_t size) {

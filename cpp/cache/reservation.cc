@@ -3,15 +3,6 @@
 #include "support/error.h"
 
 namespace kvffi {
-namespace {
-
-CachedSequence& AwaitReserved(CacheState& cache, CacheLock& lock, SeqId id) {
-  CachedSequence& seq = cache.Await(lock, id);
-  if (!seq.has_reservation()) Fail(Error::kRuntime, id.Name(), " is not being imported");
-  return seq;
-}
-
-}  // namespace
 
 void ReserveTokens(CacheState& cache, SeqId id, int64_t count, bool whole_tile) {
   CheckRange("the number of tokens", count, 0, kMaxTokens);
@@ -29,21 +20,19 @@ void ReserveTokens(CacheState& cache, SeqId id, int64_t count, bool whole_tile) 
     cache.paging.Confirm(growth);
   }
   seq.reserved_from = growth.old_length - growth.overwrite;
-  seq.final_length = std::min(seq.final_length, seq.reserved_from);
+  seq.sealed_length = std::min(seq.sealed_length, seq.reserved_from);
   seq.missing_layers = std::move(all_layers);
 }
 
-void MarkLayerFilled(CacheState& cache, SeqId id, int64_t layer) {
+void FinishReservation(CacheState& cache, SeqId id, const SequenceListener* listener,
+                       int64_t exact_length, std::vector<float> importance) {
   CacheLock lock = cache.Lock();
-  AwaitReserved(cache, lock, id).missing_layers[layer] = false;
-}
-
-void FinishReservation(CacheState& cache, SeqId id, int64_t exact_length,
-                       std::vector<float> importance) {
-  CacheLock lock = cache.Lock();
-  CachedSequence& seq = AwaitReserved(cache, lock, id);
+  CachedSequence& seq = cache.Await(lock, id);
+  if (listener != nullptr) CheckListener(seq, listener);
+  if (!seq.has_reservation()) Fail(Error::kRuntime, id.Name(), " is not being imported");
   std::vector<bool>& missing = seq.missing_layers;
-  if (const auto at = std::find(missing.begin(), missing.end(), true); at != missing.end()) {
+  const auto at = std::find(missing.begin(), missing.end(), true);
+  if (listener == nullptr && at != missing.end()) {
     Fail(Error::kRuntime, id.Name(), " still lacks layer ", at - missing.begin());
   }
   missing.clear();

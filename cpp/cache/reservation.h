@@ -9,10 +9,9 @@ namespace kvffi {
 // With `whole_tile`, a quantized tile that the sequence has begun is reserved from its start.
 void ReserveTokens(CacheState& cache, SeqId id, int64_t count, bool whole_tile = false);
 
-void MarkLayerFilled(CacheState& cache, SeqId id, int64_t layer);
-
-// Raises unless every layer is marked. `importance` is the whole sequence's, or empty.
-void FinishReservation(CacheState& cache, SeqId id, int64_t exact_length = kNoLimit,
-                       std::vector<float> importance = {});
+// Raises unless every layer is marked as filled. A hand-off keeps that count itself, and gives its
+// `listener` instead. `importance` is the whole sequence's, or empty.
+void FinishReservation(CacheState& cache, SeqId id, const SequenceListener* listener = nullptr,
+                       int64_t exact_length = kNoLimit, std::vector<float> importance = {});
 
 }  // namespace kvffi

@@ -15,7 +15,7 @@ ThreadId ThisThread() {
 }
 
 void CheckIdle(SeqId id, const CachedSequence& seq) {
-  if (seq.growth != nullptr) {
+  if (seq.in_step()) {
     Fail(Error::kRuntime, id.Name(), " is part of the open forward step; end the step first");
   }
   if (seq.has_reservation()) {

@@ -26,7 +26,7 @@ class SequenceListener {
  public:
   enum class Event : uint8_t {
     kWanted,    // a step is about to begin, but the sequence still has reserved tokens
-    kSliding,   // a step is about to end, and its window to drop tokens
+    kSliding,   // // a window is about to drop tokens, as a step ends, or has just been enabled
     kStepped,   // a step has ended
     kDetached,  // the sequence or the cache has gone, or another listener has taken over
   };
@@ -51,6 +51,7 @@ struct CachedSequence : Sequence {
   int64_t reserved_from = 0;
   std::vector<bool> missing_layers;
 
+  bool in_step() const { return growth != nullptr; }
   bool has_reservation() const { return !missing_layers.empty(); }
 };
 

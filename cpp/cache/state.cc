@@ -54,7 +54,7 @@ CachedSequence& CacheState::Await(CacheLock& lock, SeqId id) {
 
 CachedSequence& CacheState::Peek(CacheLock& lock, SeqId id) {
   CachedSequence& seq = sequences.Find(id);
-  return step && step->ticket() == kNoTicket && seq.growth != nullptr ? seq : Await(lock, id);
+  return step && step->ticket() == kNoTicket && seq.in_step() ? seq : Await(lock, id);
 }
 
 CachedSequence& CacheState::Claim(CacheLock& lock, SeqId id) {
@@ -64,19 +64,20 @@ CachedSequence& CacheState::Claim(CacheLock& lock, SeqId id) {
 }
 
 int64_t CacheState::TokensIn(const CachedSequence& seq, int64_t layer) const {
-  if (seq.growth != nullptr && !step_memory.layers.appended(layer)) {
+  if (seq.in_step() && !step_memory.layers.appended(layer)) {
     return std::min(seq.committed(), seq.growth->old_length);
   }
   return std::min(seq.committed(), seq.filled_length);
 }
 
-void CacheState::SealAndSlide(Sequence& seq) {
-  // A lease may be reading a spare, without the lock.
-  paging.SealAndSlide(seq, /*max_spares=*/leases.empty() ? 8 + 2 * sequences.size() : kNoLimit);
+void CacheState::SealAndSlide(Sequence& seq, size_t own_leases) {
+  // Another lease may be reading a spare, without the lock.
+  paging.SealAndSlide(
+      seq, /*max_spares=*/leases.size() == own_leases ? 8 + 2 * sequences.size() : kNoLimit);
 }
 
 int64_t CacheState::Publish(Sequence& seq, Ints tokens, std::string_view salt) {
-  const int64_t count = std::min(seq.publishable(), std::ssize(tokens));
+  const int64_t count = std::min(seq.num_publishable(), std::ssize(tokens));
   paging.Publish(seq, tokens, salt);
   longest_published = std::max(longest_published, count);
   return count;

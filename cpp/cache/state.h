@@ -43,7 +43,7 @@ class CacheState {
   }
   // How many of a sequence's tokens a layer has been given so far, not counting a tree.
   int64_t TokensIn(const CachedSequence& seq, int64_t layer) const;
-  void SealAndSlide(Sequence& seq);
+  void SealAndSlide(Sequence& seq, size_t own_leases = 0);
   // Returns how many of `tokens` may be reused, whether they fill a page or not.
   int64_t Publish(Sequence& seq, Ints tokens, std::string_view salt);
   void MarkAllInexact();

@@ -1,4 +1,5 @@
-// Paging: growing, cutting, forking and sliding sequences.
+// Paging: forking, growing, sealing, sliding and cutting sequences, and committing their trees.
+// sequence.h explains a sequence's lengths, and page_edits.h what each edit means.
 #include "paging/paging.h"
 
 #include <tuple>
@@ -33,7 +34,7 @@ PageId Paging::PartialPage(const Sequence& seq, int32_t group) const {
   return seq.end_offset() % page_size_ == 0 ? kNoPage : seq.groups[group].pages.back();
 }
 
-int64_t Paging::ImportanceUpTo(const Sequence& seq, int64_t index) const {
+int64_t Paging::ImportanceOffset(const Sequence& seq, int64_t index) const {
   return std::min(std::ssize(seq.retrieval.importance), index * importance_per_token_);
 }
 
@@ -45,17 +46,19 @@ Sequence Paging::Start() const {
 
 Sequence Paging::Fork(const Sequence& parent, std::optional<int64_t> position) {
   Sequence child = Start();
-  child.length = child.final_length = position.value_or(parent.length);
+  child.length = child.sealed_length = position.value_or(parent.length);
+  // A child that lies within the sinks is a plain prefix, so it gets no window.
   if (!position || *position > parent.window.sinks) child.window = parent.window;
   child.exact_length = parent.exact_length;
   child.loaded_length = parent.loaded_length;
   child.usable_length = parent.usable_length;
   child.ForgetMarksPastEnd();
   const auto importance = parent.retrieval.importance.begin();
-  child.retrieval.importance.assign(importance, importance + ImportanceUpTo(parent, child.length));
+  child.retrieval.importance.assign(importance,
+                                    importance + ImportanceOffset(parent, child.length));
   for (int32_t group = 0; group < num_groups(); ++group) {
     const auto pages = parent.groups[group].pages.begin();
-    child.groups[group].pages.assign(pages, pages + PagesOf(child));
+    child.groups[group].pages.assign(pages, pages + NumPages(child));
   }
   for (int32_t group = 0; group < num_groups(); ++group) {
     PagePool& pool = groups_[group].pool;
@@ -64,24 +67,24 @@ Sequence Paging::Fork(const Sequence& parent, std::optional<int64_t> position) {
   return child;
 }
 
-// Copy-on-write: sets `copied_from` where a sequence must copy its last page before it writes to
-// it, and counts those. A published page is written in place, and so lost to the index, only if
-// there is no room to `copy_published`.
+// Copy-on-write: sets `copied_from` for each sequence that must copy its last page before writing
+// to it, and returns how many do. Unless `copy_published` is set, a page that only the prefix index
+// shares is written in place, and so leaves the index.
 int64_t Paging::PlanCopies(std::span<Growth> growths, int32_t group, bool copy_published) {
   const PagePool& pool = groups_[group].pool;
   const auto source = [group](Sequence* seq) -> PageId& { return seq->groups[group].copied_from; };
   sharers_.clear();
   for (const Growth& growth : growths) {
     const PageId page = PartialPage(*growth.seq, group);
-    const bool shared = page != kNoPage && (pool.holders(page) > 1 || IsPublished(group, page));
-    source(growth.seq) = shared ? page : kNoPage;
-    if (shared) sharers_.push_back(growth.seq);
+    const bool must_copy = page != kNoPage && (pool.holders(page) > 1 || IsPublished(group, page));
+    source(growth.seq) = must_copy ? page : kNoPage;
+    if (must_copy) sharers_.push_back(growth.seq);
   }
   std::ranges::sort(sharers_, {}, [&](Sequence* seq) {
     return std::tuple(source(seq), seq->end_offset() % page_size_);
   });
-  // If all of a page's holders are here, the one with the most tokens in it can keep it: it writes
-  // only beyond what the others would need for an undo.
+  // // If all of a page's holders are here, the one with the most tokens in it need not copy. The
+  // others return to the page on an undo, but their tokens lie before what it writes.
   int64_t copies = std::ssize(sharers_);
   for (size_t begin = 0, end = 0; begin < sharers_.size(); begin = end) {
     const PageId page = source(sharers_[begin]);
@@ -103,12 +106,14 @@ void Paging::Reserve(std::span<Growth> growths) {
     if (growth.count > kMaxTokens - seq.length - seq.window.dropped) {
       Fail(Error::kCacheFull, "a sequence cannot grow past ", kMaxTokens, " tokens");
     }
-    fresh_pages += PagesOf(seq, growth.count) - PagesOf(seq);
+    fresh_pages += NumPages(seq, growth.count) - NumPages(seq);
+    // A partial tile at each end, and all of a tree's.
     opened_tiles += 2 + std::ssize(growth.parents) / kTileTokens;
   }
   for (int32_t group = 0; group < num_groups(); ++group) {
     const auto& [pool, tiles] = groups_[group];
     int64_t needed = fresh_pages + PlanCopies(growths, group, /*copy_published=*/true);
+    // Rather lose a cached prefix than refuse the step.
     if (needed > pool.num_available()) needed = fresh_pages + PlanCopies(growths, group, false);
     if (needed > pool.num_available()) {
       Fail(Error::kCacheFull, "the cache is full: this needs ", needed, " more pages of ",
@@ -119,7 +124,7 @@ void Paging::Reserve(std::span<Growth> growths) {
   }
   for (const Growth& growth : growths) {
     for (PageList& list : growth.seq->groups) {
-      ReserveFor(list.pages, PagesOf(*growth.seq, growth.count));
+      ReserveFor(list.pages, NumPages(*growth.seq, growth.count));
     }
     if (!growth.parents.empty()) growth.seq->tree.Reserve(growth.count);
   }
@@ -151,15 +156,16 @@ void Paging::Extend(const Growth& growth, int32_t group) {
   if (const PageId page = PartialPage(seq, group); page != kNoPage) {
     if (IsPublished(group, page)) Withdraw(group, page);
     groups_[group].pool.set_ends_block(page, false);
-    edits_.Add({PageEdit::kInvalidate, group, 0, page});
+    edits_.Add({.kind = PageEdit::kInvalidate, .group = group, .source = page, .target = page});
   }
-  for (int64_t i = PagesOf(seq); i < PagesOf(seq, growth.count); ++i) {
+  for (int64_t i = NumPages(seq); i < NumPages(seq, growth.count); ++i) {
     seq.groups[group].pages.push_back(TakePage(group));
   }
   TileStates& tiles = groups_[group].tiles;
   if (!tiles.quantized()) return;
   const int64_t begin = seq.length - growth.overwrite;
   TableOf(seq, group).ForEachRun(begin, seq.length + growth.count, [&](const Run& run) {
+    // Such a tile is quantized as it is written, and so never needs an open buffer.
     if (growth.parents.empty() && run.size() == kTileTokens) return tiles.MarkSealed(run.tile);
     tiles.Open(run.tile, /*keep=*/run.begin > 0, run.tile);
   });
@@ -169,11 +175,11 @@ void Paging::Extend(const Growth& growth, int32_t group) {
 PageId Paging::CopyPage(int32_t group, PageId source, int64_t tokens) {
   const PageId target = TakePage(group);
   TileStates& tiles = groups_[group].tiles;
-  const bool whole_tiles = page_size_ % kTileTokens == 0;
-  for (int64_t i = 0; i < tokens; i += whole_tiles ? kTileTokens : 1) {
+  const bool tile_aligned = page_size_ % kTileTokens == 0;  // as quantized pages always are
+  for (int64_t i = 0; i < tokens; i += tile_aligned ? kTileTokens : 1) {
     const int64_t from = source * page_size_ + i;
     const int64_t to = target * page_size_ + i;
-    if (!whole_tiles) {
+    if (!tile_aligned) {
       edits_.Add({PageEdit::kMoveToken, group, from, to});
     } else if (tiles.quantized() && tokens - i < kTileTokens) {
       tiles.Open(to / kTileTokens, /*keep=*/true, from / kTileTokens);
@@ -206,7 +212,7 @@ void Paging::SealAndSlide(Sequence& seq, int64_t max_spares) {
     TileStates& tiles = groups_[group].tiles;
     if (!tiles.quantized()) continue;
     const PageTable table = TableOf(seq, group);
-    const int64_t first = table.Offset(seq.final_length) / kTileTokens;
+    const int64_t first = table.Offset(seq.sealed_length) / kTileTokens;
     for (int64_t i = first; i < seq.end_offset() / kTileTokens; ++i) {
       tiles.Seal(table.Slot(i * kTileTokens) / kTileTokens);
     }
@@ -214,15 +220,15 @@ void Paging::SealAndSlide(Sequence& seq, int64_t max_spares) {
   }
   edits_.Flush();
   if (seq.excess() > 0) Slide(seq);
-  seq.final_length = seq.length;
+  seq.sealed_length = seq.length;
 }
 
 void Paging::Slide(Sequence& seq) {
   Window& window = seq.window;
   const int64_t count = seq.excess();
   std::vector<float>& importance = seq.retrieval.importance;
-  importance.erase(importance.begin() + ImportanceUpTo(seq, window.sinks),
-                   importance.begin() + ImportanceUpTo(seq, window.sinks + count));
+  importance.erase(importance.begin() + ImportanceOffset(seq, window.sinks),
+                   importance.begin() + ImportanceOffset(seq, window.sinks + count));
   if (seq.exact_length != kNoLimit && seq.exact_length > window.sinks) {
     seq.exact_length = std::max(window.sinks, seq.exact_length - count);
   }
@@ -241,21 +247,24 @@ void Paging::Slide(Sequence& seq) {
   window.gap -= (end - begin) * page_size_;
 }
 
-void Paging::Truncate(Sequence& seq, int64_t length) {
-  Truncate(seq, length, PagesOf(seq, length - seq.length));
+void Paging::Release(Sequence& seq) {
+  seq.window = {};
+  Truncate(seq, 0);
 }
 
-void Paging::Truncate(Sequence& seq, int64_t length, int64_t num_pages) {
-  seq.tree.Shrink(std::max<int64_t>(0, length - seq.committed()));
+void Paging::Truncate(Sequence& seq, int64_t length) {
+  seq.tree.ShrinkTo(std::max<int64_t>(0, length - seq.committed()));
   seq.length = length;
   seq.ForgetMarksPastEnd();
   seq.cut_to = std::min(seq.cut_to, length);
-  seq.final_length = std::min(seq.final_length, length);
-  seq.retrieval.importance.resize(ImportanceUpTo(seq, length));
+  seq.sealed_length = std::min(seq.sealed_length, length);
+  seq.retrieval.importance.resize(ImportanceOffset(seq, length));
+  // A choice that was made among tokens that are gone counts as none.
   for (PageChoice& choice : seq.retrieval.choices) {
     if (choice.length > length) choice.length = 0;
     if (choice.read_length > length) choice.read_length = 0;
   }
+  const int64_t num_pages = NumPages(seq);
   for (int32_t group = 0; group < num_groups(); ++group) {
     // Last to first, so that a prefix's tail is evicted before its head.
     std::vector<PageId>& pages = seq.groups[group].pages;
@@ -282,7 +291,7 @@ void Paging::Commit(Sequence& seq, int64_t leaf) {
     seq.exact_length =
         start + (std::ranges::lower_bound(path, seq.exact_length - start) - path.begin());
   }
-  seq.tree.Shrink(0);
+  seq.tree.ShrinkTo(0);
   Truncate(seq, start + std::ssize(path));
 }
 

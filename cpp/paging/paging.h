@@ -61,7 +61,7 @@ class Paging {
   Sequence Fork(const Sequence& parent, std::optional<int64_t> position);
   // On the cached pages that `tokens` starts with, leaving at least one token over.
   Sequence Reuse(std::span<const int64_t> tokens, std::string_view salt);
-  void Release(Sequence& seq) { Truncate(seq, 0, /*num_pages=*/0); }
+  void Release(Sequence& seq);
 
   // Lengthens all the sequences, with pages that are theirs alone. It may run out of memory, or
   // raise CacheFullError. Each growth must then be undone, last to first, or confirmed.
@@ -90,16 +90,15 @@ class Paging {
   };
 
   // paging.cc
-  int64_t PagesOf(const Sequence& seq, int64_t extra = 0) const {
+  int64_t NumPages(const Sequence& seq, int64_t extra = 0) const {
     return CeilDiv(seq.end_offset() + extra, page_size_);
   }
   PageId PartialPage(const Sequence& seq, int32_t group) const;
-  int64_t ImportanceUpTo(const Sequence& seq, int64_t index) const;
+  int64_t ImportanceOffset(const Sequence& seq, int64_t index) const;
   void Reserve(std::span<Growth> growths);
   int64_t PlanCopies(std::span<Growth> growths, int32_t group, bool copy_published);
   void Extend(const Growth& growth, int32_t group);
   PageId CopyPage(int32_t group, PageId source, int64_t tokens);
-  void Truncate(Sequence& seq, int64_t length, int64_t num_pages);
   void Slide(Sequence& seq);
 
   // prefix_caching.cc
@@ -112,7 +111,7 @@ class Paging {
   void Withdraw(int32_t group, PageId page);
   void Unpublish(EntryId entry);
   EntryId PublishNew(const Sequence& seq, int64_t place, const PrefixKey& key);
-  void PublishTwin(EntryId entry, int32_t group, PageId& own);
+  void JoinEntry(EntryId entry, int32_t group, PageId& own);
 
   const int64_t page_size_;
   const int64_t importance_per_token_;

@@ -51,14 +51,15 @@ struct PageList {
 struct Sequence {
   std::vector<PageList> groups;
   int64_t length = 0;         // tokens held
-  int64_t final_length = 0;   // up to here, Paging::SealAndSlide has done its work
+  int64_t sealed_length = 0;  // up to here, Paging::SealAndSlide has done its work
   int64_t cut_to = kNoLimit;  // the least length that it was cut to since a reader last reset this
   Window window;
   TokenTree tree;  // the last tree.size() tokens
   RetrievalState retrieval;
   bool popped = false;  // through TVM's protocol, since it last grew
 
-  // Tokens from this index on may differ from what the model would compute, so none is published.
+  // // Three *marks* on the tokens. From this index on, they may differ from what the model would
+  // compute, so none is published.
   int64_t exact_length = kNoLimit;
   int64_t loaded_length = 0;  // up to here, tokens came from a snapshot or a store
   // Loaded tokens from here on have turned out to be wrong, so that no step may follow them.
@@ -74,7 +75,7 @@ struct Sequence {
     loaded_length = std::min(loaded_length, length);
   }
   // How many leading tokens a later prompt may reuse.
-  int64_t publishable() const {
+  int64_t num_publishable() const {
     return std::min(exact_length, window.dropped > 0 ? window.sinks : committed());
   }
   int64_t committed() const { return length - tree.size(); }

@@ -29,7 +29,7 @@ void TokenTree::Grow(std::span<const int64_t> parents) {
   }
 }
 
-void TokenTree::Shrink(int64_t new_size) {
+void TokenTree::ShrinkTo(int64_t new_size) {
   parents_.resize(new_size);
   depths_.resize(new_size);
 }

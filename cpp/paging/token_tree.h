@@ -18,7 +18,7 @@ class TokenTree {
   void CheckGrowth(std::span<const int64_t> parents) const;
   void Reserve(int64_t more);  // after which nothing below allocates
   void Grow(std::span<const int64_t> parents);
-  void Shrink(int64_t new_size);
+  void ShrinkTo(int64_t new_size);
 
   // The nodes from a root down to `leaf`; none for -1. It ends the life of the last Mask.
   std::span<const int32_t> Path(int64_t leaf);

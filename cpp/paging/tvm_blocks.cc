@@ -29,7 +29,7 @@ void MoveSinks(Paging& paging, Sequence& seq, int64_t shift) {
 
 // Tokens that the window drops when the open step ends.
 int64_t AboutToDrop(const Sequence& seq) {
-  return seq.final_length < seq.length ? seq.excess() : 0;
+  return seq.sealed_length < seq.length ? seq.excess() : 0;
 }
 
 }  // namespace

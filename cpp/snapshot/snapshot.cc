@@ -40,7 +40,7 @@ void Append(Lease& lease, const SnapshotHeader& header, SnapshotReader& reader,
   loaded.exact_length = header.exact_length;
   loaded.importance = importance;
   loaded.window = header.window;
-  lease.Keep(&loaded);
+  lease.Keep(loaded);
 }
 
 void SaveFile(Cache cache, int64_t id, Text path, MaybeTokens tokens, Text salt, bool durable) {

@@ -86,7 +86,7 @@ void WriteTensors(const Lease& lease, const SnapshotHeader& header, SnapshotWrit
   const int64_t after_sinks = RoundUp(header.window.sinks, kTileTokens);
   const auto slots = [&](int64_t layer, int64_t begin, int64_t end) {
     const int64_t shift = begin < after_sinks ? 0 : skipped;
-    return lease.Slots(layer, begin + shift, end + shift);
+    return lease.TokensByOffset(layer, begin + shift, end + shift);
   };
   const bool quantized = header.storage.quantized();
   const int64_t first_row = header.begin + header.num_tiles() * kTileTokens;

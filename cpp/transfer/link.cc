@@ -180,22 +180,20 @@ void Finish(Link link, int64_t exact_length, MaybeTensor importance) {
       values = ParseImportance(cache->config(), *given, lease.sequence().length);
     }
   }
-  for (int64_t layer = 0; layer < cache->config().num_layers; ++layer) {
-    MarkLayerFilled(cache->state(), link->id, layer);
-  }
-  FinishReservation(cache->state(), link->id, exact_length, std::move(values));
+  FinishReservation(cache->state(), link->id, link->listener.get(), exact_length,
+                    std::move(values));
 }
 
 OptionMap DescribeSequence(Cache cache, ffi::AnyView sequence) {
   const SeqId id = IdOf(cache, sequence);
   CacheLock lock = cache->state().Lock();
   const CachedSequence& seq = cache->state().Peek(lock, id);
-  if (seq.growth == nullptr) CheckIdle(id, seq);
+  if (!seq.in_step()) CheckIdle(id, seq);
   return {{"length", seq.length},
           {"committed", seq.committed()},
           {"has_window", seq.window.size > 0},
           {"dropped", seq.window.dropped},
-          {"in_step", seq.growth != nullptr},
+          {"in_step", seq.in_step()},
           {"alignment", cache->config().quantized() ? kTileTokens : 1}};
 }
 

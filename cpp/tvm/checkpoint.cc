@@ -195,21 +195,19 @@ void PrepareImport(const PagedKVCache& cache, int64_t id, const ffi::String& tex
 }
 
 void ImportGroup(const PagedKVCache& cache, int64_t id, int64_t group, ffi::TensorView source) {
-  {
-    const Lease lease(cache->state(), id, Lease::kFill);
-    const CachedSequence& seq = lease.sequence();
-    if (!seq.missing_layers[CheckRange("the group", group, 0, lease.config().num_layers - 1)]) {
-      Fail(Error::kRuntime, SeqId(id).Name(), " is not waiting for layer ", group);
-    }
-    if (seq.reserved_from != 0) {
-      Fail(Error::kRuntime, "this sequence is not being imported from a checkpoint");
-    }
-    ForEachPage(lease.config(), lease.Tokens(group, 0, seq.length), {"the pages", source},
-                [&](const TokenRange& range, Side side, HeadRows rows) {
-                  lease.backend().Write(range, side, rows);
-                });
+  Lease lease(cache->state(), id, Lease::kFill);
+  const CachedSequence& seq = lease.sequence();
+  if (!seq.missing_layers[CheckRange("the group", group, 0, lease.config().num_layers - 1)]) {
+    Fail(Error::kRuntime, SeqId(id).Name(), " is not waiting for layer ", group);
   }
-  MarkLayerFilled(cache->state(), id, group);
+  if (seq.reserved_from != 0) {
+    Fail(Error::kRuntime, "this sequence is not being imported from a checkpoint");
+  }
+  ForEachPage(lease.config(), lease.Tokens(group, 0, seq.length), {"the pages", source},
+              [&](const TokenRange& range, Side side, HeadRows rows) {
+                lease.backend().Write(range, side, rows);
+              });
+  lease.MarkFilled(group);
 }
 
 }  // namespace kvffi::checkpoint

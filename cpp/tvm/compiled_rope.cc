@@ -103,7 +103,7 @@ class KernelRotation final : public Rotation {
     }
   }
 
-  bool RotateItself(std::span<const int32_t> positions, HeadRows& q, HeadRows& k) override {
+  bool TryRotateDirectly(std::span<const int32_t> positions, HeadRows& q, HeadRows& k) override {
     if (has_table_) return false;
     kernel_.Prepare(positions);  // the whole batch: longrope picks its factors by the token count
     const HeadRows input = kernel_.input();

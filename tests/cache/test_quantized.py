@@ -145,3 +145,23 @@ def test_a_token_that_is_not_finite_spoils_no_other(isa, rng, side, bad):
     check_step(rng, cache, {1: stored(cache, 1)}, [1])
     with cache.forward([0], [1]):
         assert np.isnan(wide(cache.attention(0, normal(rng, (1, 4, 32)), *kv[:, 0, :1]))).all()
+
+
+@pytest.mark.parametrize("tokens", [48, 8192], ids=["all staged", "layers take turns"])
+def test_a_layer_whose_keys_are_shared_stays_exact_through_the_step(rng, tokens):
+    cache = make_cache(num_layers=12, head_dim=512, kv_dtype="q4", max_tokens=1 << 14)
+    q, kv = normal(rng, (1, 4, 512)), normal(rng, (2, tokens, 2, 512))
+    cache.add_sequence(0)
+    for count in (1, tokens):  # the first step shows which layer is shared
+        with cache.forward([0], [count]):
+            for layer in range(12):
+                cache.append(layer, *kv[:, :count])
+            if count == 1:
+                cache.cross_attention(10, q, include_step=True)
+            exact = [(wide(rows) == kv[0, count - 1]).all() for rows in last_keys(cache, count)]
+        cache.pop(0, count)
+    assert exact == [tokens == 48 or layer in (0, 1, 10, 11) for layer in range(12)]
+
+
+def last_keys(cache, length):
+    return np.from_dlpack(cache.read(0, start=length - 1)[0])[:, 0]

@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import tvm
@@ -18,6 +19,7 @@ from hand_off.helpers import (
     stored_entries,
     write_tokens,
 )
+from kvffi.transfer import _sending
 
 prepare_recv = tvm.get_global_func("vm.builtin.kv_cache_disagg_prepare_recv")
 mark_send = tvm.get_global_func("vm.builtin.kv_cache_disagg_mark_send")
@@ -168,3 +170,31 @@ def test_mistakes_are_refused(folder):
     mark_send(sender, 0, 5, positions, RECEIVER)
     with pytest.raises(kvffi.SnapshotError, match="its model_id"):
         run_layers(receiver, 0, random_tokens(1))
+
+
+def windowed_send(store, monkeypatch):
+    """With the pump held back, so that only the step itself can send before its window slides."""
+    monkeypatch.setattr(_sending.SequenceSender, "_run_pump", lambda self: None)
+    sender, receiver = pair(store)
+    sender.enable_window(0, 64)
+    mark_send(sender, 0, 0, prepare_recv(receiver, 0, 100), RECEIVER)
+    return sender, receiver
+
+
+def test_a_step_sends_its_tokens_before_its_window_drops_them(store, monkeypatch):
+    sender, receiver = windowed_send(store, monkeypatch)
+    run_layers(sender, 0, random_tokens(100))
+    run_layers(receiver, 0, random_tokens(1))
+    assert_array_equal(read(receiver, 0)[:, :, :100], random_tokens(100))
+
+
+def test_an_interrupt_while_it_does_so_fails_the_transfer(store, monkeypatch):
+    sender, _ = windowed_send(store, monkeypatch)
+    with (
+        mock.patch.object(store, "put", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        run_layers(sender, 0, random_tokens(100))
+    assert sender.length(0) == 0
+    with pytest.raises(kvffi.HandOffError, match="interrupted"):
+        run_layers(sender, 0, random_tokens(100))

@@ -143,7 +143,7 @@ void Anchors::Score(const LayerKeys& keys, int64_t count, const AttentionJob& jo
     }
     kernels.score_anchors({.type = shape_.dtype,
                            .num_heads = shape_.num_kv_heads,
-                           .group = shape_.gqa_ratio(),
+                           .gqa_ratio = shape_.gqa_ratio(),
                            .width = width_,
                            .q = q,
                            .anchors = anchors.data(),

@@ -28,7 +28,7 @@ Visible VisibleTo(const QuerySpan& span, int64_t token) {
 class Accumulator final : public BlockSink {
  public:
   Accumulator(const AttentionJob& job, const Piece& piece)
-      : kernels_(ActiveKernels()), piece_(piece), head_rows_(piece.num_tokens * job.group) {
+      : kernels_(ActiveKernels()), piece_(piece), head_rows_(piece.num_tokens * job.gqa_ratio) {
     thread_local Scratch scratch;
     thread_local std::vector<Visible> visible;
     const int64_t count = piece.NumRows(job);

@@ -40,7 +40,7 @@ struct QuerySpan {
 struct AttentionJob {
   std::span<const QuerySpan> spans;
   int64_t num_heads;  // of keys
-  int64_t group;      // query heads for each
+  int64_t gqa_ratio;  // query heads for each
   int64_t k_dim;
   int64_t v_dim;
   float scale;
@@ -50,7 +50,9 @@ struct AttentionJob {
   float* lse = nullptr;      // optional [token, query head]: the base-2 log of the softmax's sum
   bool heads_apart = false;  // each head reads other tokens, so a KeyRange has one head
 
-  float& LogSum(int64_t token, int64_t head) const { return lse[token * num_heads * group + head]; }
+  float& LogSum(int64_t token, int64_t head) const {
+    return lse[token * num_heads * gqa_ratio + head];
+  }
   // Rotated, scaled for base 2, and padded with zeros to a multiple of 16.
   void LoadQuery(const Kernels& kernels, int64_t token, int64_t head, float* row) const;
 };

@@ -9,13 +9,10 @@
 namespace kvffi {
 namespace {
 
-// A longer step's staged tiles go back to the system when it ends.
-constexpr int64_t kKeptStagingBytes = int64_t{16} << 20;
-
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const CacheConfig& config)
-      : config_(config), rope_(config.rope), local_rope_(config.local_rope) {
+      : config_(config), rope_(config.rope), local_rope_(config.local_rope), staging_(config) {
     // A bad KVFFI_ISA or KVFFI_NUM_THREADS raises now, and not halfway through a change.
     ActiveKernels();
     NumThreads();
@@ -34,7 +31,8 @@ class CpuBackend final : public Backend {
   void Apply(std::span<const PageEdit> edits) noexcept override {
     for (size_t begin = 0, end = 0; begin < edits.size(); begin = end) {
       const PageEdit& first = edits[end++];
-      // Tiles are sealed together, so that the threads have more to share.
+      // // Consecutive seals go together, so that the threads have more to share. Retrieval ignores
+      // them.
       while (first.kind == PageEdit::kSeal && end < edits.size() && edits[end].kind == first.kind &&
              edits[end].group == first.group) {
         ++end;
@@ -52,7 +50,7 @@ class CpuBackend final : public Backend {
     plan_ = &plan;
     rope_.ForgetStep();
     local_rope_.ForgetStep();
-    staged_layer_ = -1;
+    staging_.BeginStep(plan.num_whole_tiles);
     spans_.clear();
     for (const SequencePlan& seq : plan.sequences) {
       spans_.push_back({.first_token = seq.first_token,
@@ -68,10 +66,11 @@ class CpuBackend final : public Backend {
 
   void AppendAndAttend(const AttentionArgs& args, HeadRows k, HeadRows v) override {
     AttentionJob job = JobFor(args, config_.shape(args.layer));
-    RopeTables& tables = TablesOf(args.layer);
-    if (tables.rope().mode == RopeMode::kNormal &&
-        !tables.rope().rotation->RotateItself(plan_->positions, job.q, k)) {
-      job.rope = tables.ForStep(plan_->positions);
+    RopeTables& rope = RopeOf(args.layer);
+    // Unless the rotation does the work, the table turns both the queries and the stored keys.
+    if (rope.mode() == RopeMode::kNormal &&
+        !rope.rotation().TryRotateDirectly(plan_->positions, job.q, k)) {
+      job.rope = rope.ForStep(plan_->positions);
     }
     Append(args.layer, k, v, job.rope);
     AttendStored(args, job, /*with_step=*/true);
@@ -85,33 +84,34 @@ class CpuBackend final : public Backend {
     const LayerShape& shape = config_.shape(args.layer);
     AttentionJob job = JobFor(args, {shape.num_qo_heads, keys.num_heads, keys.k_dim});
     job.v_dim = keys.v_dim;
-    RopeTables& tables = TablesOf(args.layer);
-    if (tables.rope().mode == RopeMode::kInline) job.rope = tables.ForStep(plan_->positions);
+    RopeTables& rope = RopeOf(args.layer);
+    if (rope.mode() == RopeMode::kInline) job.rope = rope.ForStep(plan_->positions);
     SelectKeys(args.window, /*earlier=*/false, /*step=*/true);
-    RunAttention(job, PackedKeys(spans_, keys, tables.ForKeys(plan_->longest)));
+    RunAttention(job, PackedKeys(spans_, keys, rope.ForKeys(plan_->longest)));
   }
 
   void KeepStep() override {
     if (retriever_) retriever_->KeepStep();
-    staging_.FreeIfOver(kKeptStagingBytes);
+    staging_.EndStep();
   }
 
   void DropStep() noexcept override {
     if (retriever_) retriever_->DropStep();
-    staging_.FreeIfOver(kKeptStagingBytes);
+    staging_.EndStep();
   }
 
   void Read(const TokenRange& range, Side side, HeadRows rows) const override {
     const LayerTiles tiles = TilesOf(range.layer);
-    ForEachPart(tiles.shape(), range, [&](const TokenRange& part, int64_t row) {
-      ReadTokens(tiles, part, side, rows.from(row), part.step ? StagedOf(part.layer) : nullptr);
+    ForEachChunk(tiles.shape(), range, [&](const TokenRange& chunk, int64_t row) {
+      ReadTokens(tiles, chunk, side, rows.from(row),
+                 chunk.step ? staging_.Find(chunk.layer) : nullptr);
     });
   }
 
   void Write(const TokenRange& range, Side side, HeadRows rows) const override {
     const LayerTiles tiles = TilesOf(range.layer);
-    ForEachPart(tiles.shape(), range, [&](const TokenRange& part, int64_t row) {
-      WriteTokens(tiles, part, side, rows.from(row));
+    ForEachChunk(tiles.shape(), range, [&](const TokenRange& chunk, int64_t row) {
+      WriteTokens(tiles, chunk, side, rows.from(row));
     });
   }
 
@@ -135,7 +135,7 @@ class CpuBackend final : public Backend {
     return {stores_[group], index * stores_[group].shape().num_kv_heads};
   }
 
-  RopeTables& TablesOf(int64_t layer) { return config_.HasLocalRope(layer) ? local_rope_ : rope_; }
+  RopeTables& RopeOf(int64_t layer) { return config_.HasLocalRope(layer) ? local_rope_ : rope_; }
 
   // Calls visit(record, its offset in [tile, KV head, record]) over whole tiles.
   template <typename Visit>
@@ -154,7 +154,7 @@ class CpuBackend final : public Backend {
   AttentionJob JobFor(const AttentionArgs& args, const LayerShape& shape) const {
     return {.spans = spans_,
             .num_heads = shape.num_kv_heads,
-            .group = shape.gqa_ratio(),
+            .gqa_ratio = shape.gqa_ratio(),
             .k_dim = shape.head_dim,
             .v_dim = shape.v_dim(),
             .scale = args.scale,
@@ -172,43 +172,38 @@ class CpuBackend final : public Backend {
     }
   }
 
-  const StagedTiles* StagedOf(int64_t layer) const {
-    return layer == staged_layer_ && staged_ ? &*staged_ : nullptr;
-  }
-
   void Append(int64_t layer, HeadRows k, HeadRows v, TokenRope rope) {
     const LayerTiles tiles = TilesOf(layer);
     const LayerShape& shape = tiles.shape();
-    if (shape.quantized() && plan_->num_whole_tiles > 0) {
-      const TileLayout layout(shape, {shape.dtype, shape.dtype}, /*num_layers=*/1);
-      staged_ = {layout, staging_.Get<std::byte>(plan_->num_whole_tiles * layout.tile_bytes)};
-      staged_layer_ = layer;
-    }
-    const StagedTiles* staged = StagedOf(layer);
-    // A large batch of short appends is spread by sequence, and a long append by tokens.
+    const StagedTiles* staged = staging_.ForAppend(layer);
+    // // Short appends go to the threads 8 sequences at a time. Long ones make one task, so that
+    // ForEachChunk can spread their tokens.
     const auto count = std::ssize(spans_);
     const int64_t grain = plan_->num_tokens() < kTileTokens * count ? 8 : count;
     ParallelRanges(count, grain, [&](int64_t begin, int64_t end) {
       for (const SequencePlan& seq : std::span(plan_->sequences).subspan(begin, end - begin)) {
         const TokenRange range = {seq.tables[config_.places[layer].group], layer, seq.first_index,
                                   seq.length(), &seq};
-        ForEachPart(shape, range, [&](const TokenRange& part, int64_t row) {
+        ForEachChunk(shape, range, [&](const TokenRange& chunk, int64_t row) {
           row += seq.first_token;
-          WriteTokens(tiles, part, Side::kKey, k.from(row), staged, rope.from(row));
+          WriteTokens(tiles, chunk, Side::kKey, k.from(row), staged, rope.from(row));
           if (shape.latent()) return;
-          WriteTokens(tiles, part, Side::kValue, v.from(row), staged);
+          WriteTokens(tiles, chunk, Side::kValue, v.from(row), staged);
         });
       }
     });
   }
 
   void AttendStored(const AttentionArgs& args, AttentionJob job, bool with_step) {
-    RopeTables& tables = TablesOf(args.layer);
-    if (tables.rope().mode == RopeMode::kInline) job.rope = tables.ForStep(plan_->positions);
+    RopeTables& rope = RopeOf(args.layer);
+    if (rope.mode() == RopeMode::kInline) job.rope = rope.ForStep(plan_->positions);
     SelectKeys(args.window, /*earlier=*/true, with_step);
     const PagedKeys keys(TilesOf(args.layer), config_.places[args.layer].group,
-                         tables.ForKeys(plan_->longest), StagedOf(args.layer));
-    retriever_&& with_step ? retriever_->Attend(args.layer, job, keys) : RunAttention(job, keys);
+                         rope.ForKeys(plan_->longest), staging_.Find(args.layer));
+    if (with_step) staging_.NoteRead(args.layer);
+    // Retrieval chooses among all of a sequence's keys, so it has no chunk in partial attention.
+    if (with_step && retriever_) return retriever_->Attend(args.layer, job, keys);
+    RunAttention(job, keys);
   }
 
   const CacheConfig& config_;
@@ -220,9 +215,7 @@ class CpuBackend final : public Backend {
   // Of the open step.
   const StepPlan* plan_ = nullptr;
   std::vector<QuerySpan> spans_;
-  Scratch staging_;
-  std::optional<StagedTiles> staged_;
-  int64_t staged_layer_ = -1;
+  Staging staging_;
 };
 
 }  // namespace

@@ -76,12 +76,12 @@ struct Transposition {
 struct AnchorScores {
   Dtype type;
   int64_t num_heads;
-  int64_t group;
+  int64_t gqa_ratio;
   int64_t width;                    // a multiple of 16
-  const float* q;                   // [num_heads * group, width]
+  const float* q;                   // [num_heads * gqa_ratio, width]
   const std::byte* const* anchors;  // [num_heads, width] for each page, and for 16 more to prefetch
   int64_t count;
-  float* scores;  // [num_heads * group, stride]
+  float* scores;  // [num_heads * gqa_ratio, stride]
   int64_t stride;
 };
 

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "backend/backend.h"
-#include "backend/cpu/tile_store.h"
+#include "backend/cpu/staging.h"
 #include "backend/cpu/tile_stream.h"
 
 namespace kvffi {

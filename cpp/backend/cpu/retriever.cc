@@ -192,7 +192,8 @@ void Retriever::AttendSparsely(const LayerKeys& keys, AttentionJob job) {
   span.num_keys -= skipped * config_.page_size;
   job.spans = {&span, 1};
   job.heads_apart = settings_.selection != Selection::kLayer;
-  if (settings_.selection == Selection::kQueryHead) job.num_heads *= std::exchange(job.group, 1);
+  if (settings_.selection == Selection::kQueryHead)
+    job.num_heads *= std::exchange(job.gqa_ratio, 1);
   const ChosenKeys chosen(keys.source, config_.page_size, choice, num_units_, job.num_heads);
   RunAttention(job, chosen);
   Accumulate(keys, job, chosen);

@@ -10,7 +10,8 @@ class RopeTables {
  public:
   explicit RopeTables(Rope rope) : rope_(std::move(rope)) {}
 
-  const Rope& rope() const { return rope_; }
+  RopeMode mode() const { return rope_.mode; }
+  Rotation& rotation() const { return *rope_.rotation; }
 
   // Computed once for each step, and shared by its layers.
   TokenRope ForStep(std::span<const int32_t> positions);

@@ -17,7 +17,7 @@ constexpr int64_t kLeastKeys = 512;
 
 int64_t WorkOf(const AttentionJob& job, const Piece& piece) {
   // With fewer than four rows, reading the keys sets the time.
-  return std::max<int64_t>(4, piece.num_tokens * job.group) * piece.num_heads *
+  return std::max<int64_t>(4, piece.num_tokens * job.gqa_ratio) * piece.num_heads *
          (piece.end - piece.begin + kTileTokens) * (job.k_dim + job.v_dim);
 }
 
@@ -26,7 +26,7 @@ int64_t WorkOf(const AttentionJob& job, const Piece& piece) {
 // Later tokens come first: they see more keys, and short pieces are better left to the end.
 void CutTokens(const AttentionJob& job, const QuerySpan& span, int64_t head, int64_t num_heads,
                std::vector<Piece>& pieces) {
-  const int64_t step = std::max<int64_t>(1, kPieceRows / job.group);
+  const int64_t step = std::max<int64_t>(1, kPieceRows / job.gqa_ratio);
   for (int64_t token = RoundUp(span.num_tokens, step) - step; token >= 0; token -= step) {
     const int64_t count = std::min(step, span.num_tokens - token);
     const int64_t earliest = span.tree != nullptr ? span.tree->start : span.first_index + token;
@@ -43,7 +43,7 @@ void Schedule::Make(const AttentionJob& job, int64_t threads) {
   whole_.clear();
   for (const QuerySpan& span : job.spans) {
     const int64_t step =
-        job.heads_apart ? 1 : std::max<int64_t>(1, kPieceRows / (span.num_tokens * job.group));
+        job.heads_apart ? 1 : std::max<int64_t>(1, kPieceRows / (span.num_tokens * job.gqa_ratio));
     for (int64_t head = 0; head < job.num_heads; head += step) {
       CutTokens(job, span, head, std::min(step, job.num_heads - head), whole_);
     }

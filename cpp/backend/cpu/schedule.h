@@ -20,7 +20,7 @@ struct Piece {
   int64_t num_parts = 1;  // that the keys were cut into; the parts follow each other
   int64_t partial = 0;    // the first of a part's rows among the partial results
 
-  int64_t NumRows(const AttentionJob& job) const { return num_heads * num_tokens * job.group; }
+  int64_t NumRows(const AttentionJob& job) const { return num_heads * num_tokens * job.gqa_ratio; }
 
   // Calls visit(row, token in the batch, query head).
   template <typename Visit>
@@ -28,8 +28,8 @@ struct Piece {
     int64_t row = 0;
     for (int64_t kv_head = head; kv_head < head + num_heads; ++kv_head) {
       for (int64_t i = 0; i < num_tokens; ++i) {
-        for (int64_t g = 0; g < job.group; ++g)
-          visit(row++, span->first_token + token + i, kv_head * job.group + g);
+        for (int64_t g = 0; g < job.gqa_ratio; ++g)
+          visit(row++, span->first_token + token + i, kv_head * job.gqa_ratio + g);
       }
     }
   }

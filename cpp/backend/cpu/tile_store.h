@@ -86,18 +86,4 @@ struct LayerTiles {
   Records Find(TileId tile, int64_t head) const { return store.Find(tile, first_pair + head); }
 };
 
-// The tiles that a step fills whole are sealed as each layer is appended. So that the step still
-// attends to its own tokens unquantized, those of the latest layer are also kept here.
-struct StagedTiles {
-  TileLayout layout;
-  std::byte* data;
-
-  // Nothing unless the run is in such a tile.
-  std::optional<Records> Find(const SequencePlan& seq, const Run& run, int64_t head) const {
-    if (run.index < seq.whole_begin || run.index >= seq.whole_end) return std::nullopt;
-    const int64_t tile = seq.first_whole_tile + (run.index - seq.whole_begin) / kTileTokens;
-    return layout.Find(data, tile, head);
-  }
-};
-
 }  // namespace kvffi

@@ -21,6 +21,18 @@ TokenRows Rotated(const Kernels& kernels, TokenRows rows, int64_t count, int64_t
   return rotated;
 }
 
+// One side of one layer is a small part of a tile, and pages lie anywhere, so the hardware cannot
+// guess what comes after a run.
+void PrefetchAfter(const Run& run, const LayerTiles& tiles, const TokenRange& range, Side side,
+                   int64_t head) {
+  const int64_t next = run.index + run.size();
+  if (next == range.end) return;
+  const int64_t tile = range.table.Slot(range.table.Offset(next)) / kTileTokens;
+  const Records records = tiles.Find(range.table.Locate(tile), head);
+  const int64_t bytes = tiles.shape().RecordSize(side, records.format.of(side));
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(records.data(side) + at);
+}
+
 }  // namespace
 
 void WriteTokens(const LayerTiles& tiles, const TokenRange& range, Side side, HeadRows rows,
@@ -33,6 +45,7 @@ void WriteTokens(const LayerTiles& tiles, const TokenRange& range, Side side, He
     const bool sealed = range.table.IsSealed(run.tile);
     const TileId tile = range.table.Locate(run.tile);
     for (int64_t head = 0; head < shape.num_kv_heads; ++head) {
+      PrefetchAfter(run, tiles, range, side, head);
       const RecordLanes stored =
           tiles.Find(tile, head).lanes(side, shape.head_dim, run.begin, run.end);
       // A sealed tile goes through the cache's dtype first, so that it is stored exactly as if it
@@ -66,6 +79,7 @@ void ReadTokens(const LayerTiles& tiles, const TokenRange& range, Side side, Hea
     const bool partial = table.Offset(run.index) >= last_tile;
     const TileId tile = partial ? table.LocateUnsealed(run.tile) : table.Locate(run.tile);
     for (int64_t head = 0; head < shape.num_kv_heads; ++head) {
+      PrefetchAfter(run, tiles, range, side, head);
       const auto kept = staged != nullptr ? staged->Find(*range.step, run, head) : std::nullopt;
       const Records records = kept ? *kept : tiles.Find(tile, head);
       ReadLanes(kernels, records.lanes(side, shape.head_dim, run.begin, run.end),

@@ -3,7 +3,7 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/attention.h"
-#include "backend/cpu/tile_store.h"
+#include "backend/cpu/staging.h"
 #include "support/threads.h"
 
 namespace kvffi {
@@ -15,9 +15,9 @@ void WriteTokens(const LayerTiles& tiles, const TokenRange& range, Side side, He
 void ReadTokens(const LayerTiles& tiles, const TokenRange& range, Side side, HeadRows rows,
                 const StagedTiles* staged = nullptr);
 
-// Calls body(part, its first row) on all threads, over parts of a range that share no tile.
+// Calls body(chunk, its first row) on all threads, over chunks of a range that share no tile.
 template <typename Body>
-void ForEachPart(const LayerShape& shape, const TokenRange& range, const Body& body) {
+void ForEachChunk(const LayerShape& shape, const TokenRange& range, const Body& body) {
   const int64_t width = shape.num_kv_heads * shape.head_dim;
   const int64_t grain = RoundUp(CeilDiv(int64_t{1} << 15, width), kTileTokens);
   if (range.end - range.begin <= grain) return body(range, 0);

@@ -199,7 +199,7 @@ void Attend(const Decode& decode, const Partitions* /*scratch*/) {
   const Cache& cache = decode.cache;
   RunAttention({.spans = spans,
                 .num_heads = cache.num_heads,
-                .group = decode.num_query_heads / cache.num_heads,
+                .gqa_ratio = decode.num_query_heads / cache.num_heads,
                 .k_dim = cache.head_size,
                 .v_dim = cache.head_size,
                 .scale = 1 / std::sqrt(static_cast<float>(cache.head_size)),

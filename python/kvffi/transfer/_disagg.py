@@ -129,6 +129,6 @@ class Endpoint:
             start=invitation.number("start"),
             length=begin + count,
             ttl=self._ttl,
-            by_steps=True,
+            finish_when_due=True,
         )
         sender.follow_steps()

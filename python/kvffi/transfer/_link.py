@@ -18,12 +18,17 @@ Event: TypeAlias = Literal["wanted", "sliding", "stepped", "detached"]
 """What the cache does with a linked sequence.
 
 wanted: a step is about to begin on it, and needs its reserved tokens.
-sliding: a step is about to end, and its window to drop tokens.
+sliding: a window is about to drop tokens, as a step ends, or has just been enabled.
 stepped: a step has ended.
 detached: the link was closed or replaced, or the sequence or the cache has gone.
 """
 
 UNLIMITED = 2**63 - 1
+
+
+@tvm_ffi.register_error
+class HandOffInterrupt(KeyboardInterrupt):
+    """A class of our own, so that it is still a KeyboardInterrupt after passing through C++."""
 
 
 class SequenceFacts(NamedTuple):
@@ -101,7 +106,16 @@ class Link:
         reserve: int | None = None,
         aligned: bool = False,
     ) -> None:
-        self._link = _ffi.get("kvffi._link.open")(cache, sequence, on_event, reserve, aligned)
+        def callback(event: Event) -> None:
+            try:
+                if on_event:
+                    on_event(event)
+            except KeyboardInterrupt:
+                raise HandOffInterrupt from None
+
+        # With no callback, no thread that removes the sequence needs Python's lock.
+        listener = callback if on_event else None
+        self._link = _ffi.get("kvffi._link.open")(cache, sequence, listener, reserve, aligned)
 
     @property
     def cache(self) -> PagedKVCache:

@@ -28,7 +28,10 @@ from ..stores import Store, StoreError
 
 # An entry of just this size continues in the next, since a server limits the size of one.
 ENTRY_BYTES = 64 << 20
-_POLL_SECONDS = (0.0005, 0.02)  # at first, and at most
+# Sleeps between looks at the store start at the first and double, usually up to the second.
+_FIRST_NAP, _LONGEST_NAP = 0.0005, 0.02
+# A receiver that knows how much is missing sleeps longer while that is much, and less near the end.
+_NAP_WITH_ALL_MISSING = 0.08
 
 
 @tvm_ffi.register_error
@@ -207,17 +210,18 @@ class PollDeadline:
         if not (hasattr(timeout, "__float__") and timeout >= 0):
             raise ValueError(f"timeout must be 0 or more seconds, but is {timeout!r}")
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
-        self._nap = _POLL_SECONDS[0]
+        self._nap = _FIRST_NAP
 
     def is_over(self) -> bool:
         return time.monotonic() >= self._deadline
 
-    def wait(self, problem: str, advice: str) -> None:
+    def wait(self, problem: str, advice: str, longest: float = _LONGEST_NAP) -> None:
         left = self._deadline - time.monotonic()
         if left <= 0:
             raise HandOffTimeoutError(f"{problem} within {self._timeout:g} s; {advice}")
+        self._nap = min(self._nap, max(_FIRST_NAP, longest))
         time.sleep(min(self._nap, left))
-        self._nap = min(2 * self._nap, _POLL_SECONDS[1])
+        self._nap *= 2
 
 
 class Download:
@@ -226,6 +230,7 @@ class Download:
     def __init__(self, channel: Channel, deadline: PollDeadline) -> None:
         self._store, self._deadline, self._count = channel.store, deadline, 0
         self._end: Record | None = None
+        self.missing: float | None = None  # the share of the parts to come, if the reader can tell
         while True:
             if head := channel.head():
                 self.head, self._attempt = head, Attempt(channel, head.text("attempt"))
@@ -263,14 +268,22 @@ class Download:
                 raise self._gone()
             if self._end is not None:
                 raise HandOffError(f"the store has lost part {self._count} of {label}; send again")
-            if (data := self._store.get(self._attempt.key("end"))) is not None:
+            may_have_ended = doubtful or not self.missing
+            if may_have_ended and (data := self._store.get(self._attempt.key("end"))) is not None:
                 self._end = Record.unpack(data, self.head.name)
             else:
                 self._deadline.wait(
                     f"only {self._count} parts of {label} arrived",
                     "its sender is slow or gone, so pull again or have it sent again",
+                    self._longest_nap(misses),
                 )
         return None
+
+    def _longest_nap(self, misses: int) -> float:
+        if self.missing is None:
+            return _LONGEST_NAP
+        # What is missing may be slow to come all the same, as the end is after a long `send` block.
+        return max(self.missing * _NAP_WITH_ALL_MISSING, min(misses * _FIRST_NAP, _LONGEST_NAP))
 
     def _gone(self) -> Exception:
         channel = self._attempt.channel

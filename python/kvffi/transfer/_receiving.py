@@ -40,6 +40,7 @@ def fill(link: Link, download: Download, start: int, end: int) -> int:
     """
     name, exact_length = download.head.name, UNLIMITED
     filled = [start] * link.cache.config["num_layers"]  # up to which token
+    download.missing = float(end > start)
     for data in download.parts():
         part = link.fill(data, name)
         if part.start > filled[part.layer]:
@@ -48,6 +49,7 @@ def fill(link: Link, download: Download, start: int, end: int) -> int:
                 f"{filled[part.layer]} to {end} are awaited"
             )
         filled[part.layer], exact_length = part.end, min(exact_length, part.exact_length)
+        download.missing = (end - sum(filled) / len(filled)) / max(1, end - start)
     for layer, tokens in enumerate(filled):
         if tokens != end:
             raise SnapshotError(

@@ -1,7 +1,8 @@
-"""The sender's state machine: which tokens of each layer have left, and what leaves next."""
+"""The sender's side of a hand-off: which tokens of each layer are sent, and what to send next."""
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Mapping
@@ -11,24 +12,29 @@ from .._arrays import Array, from_bytes
 from .._numbers import integer
 from .._snapshot import SequenceRef
 from ..cache import PagedKVCache
+from ..errors import HandOffError
 from ._link import Event, Link, check_named, describe, importance
 from ._protocol import Channel, Record, Upload
 from ._tensors import extra_tensors
 
-_PART_BYTES = 16 << 20
+# Each part costs both sides a fixed time, which a busy machine takes from the prefill. So between a
+# layer's first part and its last, tokens wait until they fill a part of the least size.
+_LEAST_PART_BYTES, _MOST_PART_BYTES = 4 << 20, 16 << 20
 _TILE = 16
 
 
-def _whole_tiles(tokens: int) -> int:
-    """A quantized tile cannot be cut, and a float part may be quantized on arrival."""
+def _round_to_tile(tokens: int) -> int:
+    """Rounds down. Parts meet at tile edges, since the sender or the receiver may quantize."""
     return tokens - tokens % _TILE
 
 
 class SequenceSender:
-    """Sends tokens `[start, length)` of a sequence.
+    """Sends tokens `[start, length)` of a sequence, with `start` rounded down if it is quantized.
 
-    With `by_steps`, it finishes by itself at the end of the step that reaches `length`, and a
-    sequence with a window goes by layer too.
+    Call `follow_steps` to send while steps compute, and then `finish` or `cancel`.
+
+    `finish_when_due` is for TVM's protocol, which has no such last call: the step that reaches
+    `length` calls `finish`, and raises its errors. There, even a sequence with a window goes by layer.
     """
 
     def __init__(
@@ -40,7 +46,7 @@ class SequenceSender:
         start: int,
         length: int,
         ttl: float,
-        by_steps: bool = False,
+        finish_when_due: bool = False,
     ) -> None:
         check_named(cache)
         facts = describe(cache, sequence)
@@ -48,21 +54,22 @@ class SequenceSender:
         if not 0 <= start <= length:
             raise ValueError(f"start must be between 0 and the length, {length}, but is {start}")
         # A window moves tokens as it slides, so such a sequence goes as one snapshot, at the end.
-        self._whole = facts.has_window and not by_steps
-        start = 0 if self._whole else start - start % facts.alignment
-        content = "hand-off of a snapshot" if self._whole else "hand-off of layers"
+        self._as_snapshot = facts.has_window and not finish_when_due
+        start = 0 if self._as_snapshot else start - start % facts.alignment
+        content = "hand-off of a snapshot" if self._as_snapshot else "hand-off of layers"
         head = Record(
             {"content": content, "start": start, "length": length},
             {"identity": from_bytes(_snapshot.encode(cache, sequence, 0, 0))},
         )
         self._sequence, self._start, self._length = sequence, start, length
         layers = cache.config["num_layers"]
-        self._part_tokens = _PART_BYTES // (cache.stats().bytes_per_token // layers) + _TILE
+        self._token_bytes = cache.stats().bytes_per_token // layers
         self._sent = [start] * layers  # up to which token
-        self._sending = threading.Lock()  # guards that, and the order of parts
+        self._sent_lock = threading.Lock()  # also keeps the parts in order
+        self._pid = os.getpid()
         self._pump: threading.Thread | None = None
         self._failure: BaseException | None = None
-        self._by_steps, self._following = by_steps, False
+        self._finish_when_due, self._following = finish_when_due, False
         self._link = Link(cache, sequence, self._on_event)
         try:
             self._upload = Upload(channel, head, ttl)
@@ -73,25 +80,27 @@ class SequenceSender:
     def follow_steps(self) -> None:
         """From now on, layers leave as steps append them. Removing the sequence cancels."""
         self._following = True
-        if not self._whole:
+        if not self._as_snapshot:
             pump = threading.Thread(target=self._run_pump, name="kvffi-send", daemon=True)
             pump.start()
             self._pump = pump
-        self._on_event("stepped")
+        self._on_event("stepped")  # the sequence may be complete already
 
     def cancel(self) -> None:
-        """For a sender that follows steps."""
-        self._link.close()
+        """Withdraws what was sent since `follow_steps`."""
+        self._link.close()  # which reports "detached"
 
     def finish(self, extras: Mapping[str, Array] | None = None) -> None:
         """Returns once everything is in the store. If it raises, nothing is."""
         self._following = False
+        if os.getpid() != self._pid:
+            raise RuntimeError("this transfer belongs to the process that this one was forked from")
         try:
             with self._upload.cancelled_on_error():
                 self._stop_pump()
                 if self._failure is not None:
                     raise self._failure
-                rest = self._send_whole() if self._whole else self._send_rest()
+                rest = self._send_snapshot() if self._as_snapshot else self._send_rest()
                 self._upload.finish({**rest, **extra_tensors(extras)})
         finally:
             self._link.close()
@@ -102,9 +111,9 @@ class SequenceSender:
         if event == "detached":
             self._stop_pump()
             self._upload.cancel()
-        elif event == "sliding" and not self._whole:
+        elif event == "sliding" and not self._as_snapshot:
             self._try_sending()
-        elif event == "stepped" and self._by_steps and self._is_due():
+        elif event == "stepped" and self._finish_when_due and self._is_due():
             self.finish()
 
     def _is_due(self) -> bool:
@@ -118,33 +127,43 @@ class SequenceSender:
 
     def _stop_pump(self) -> None:
         self._link.stop()
-        # The garbage collector can end a cache on any thread, the pump's included. As Python
-        # exits, the pump runs no more.
+        # The pump cannot wait for itself, as it would if the garbage collector ended the cache on
+        # its thread. Nor does it run again once Python has begun to exit.
         if self._pump and self._pump is not threading.current_thread() and not sys.is_finalizing():
             self._pump.join()
 
     def _try_sending(self) -> None:
         try:
             self._send_parts(to_the_end=False)
-        except Exception as error:  # a step goes on whatever becomes of this; `finish` raises it
+        except Exception as error:  # the step is not to fail for it, so `finish` raises it
             self._failure = self._failure or error
+        except BaseException:  # a part may be missing from the store now
+            self._failure = self._failure or HandOffError("sending was interrupted")
+            raise
 
     def _send_parts(self, *, to_the_end: bool) -> None:
         """Sends what each layer has, and again what was undone or popped after it had left."""
-        with self._sending:
-            cut_to, available = self._link.progress()
-            again_from = max(self._start, _whole_tiles(cut_to))
+        with self._sent_lock:
+            cut_to, available = self._link.progress()  # which resets `cut_to`
+            again_from = max(self._start, _round_to_tile(cut_to))
             self._sent = [again_from if sent > cut_to else sent for sent in self._sent]
             for layer, tokens in enumerate(available):
-                end = self._length if to_the_end or tokens >= self._length else _whole_tiles(tokens)
+                end = (
+                    self._length if to_the_end or tokens >= self._length else _round_to_tile(tokens)
+                )
+                is_small = (end - self._sent[layer]) * self._token_bytes < _LEAST_PART_BYTES
+                if is_small and self._start < self._sent[layer] and end < self._length:
+                    continue
                 while (start := self._sent[layer]) < end:
-                    stop = min(end, _whole_tiles(start + self._part_tokens))
+                    # A tile more, so that rounding down never leaves a part empty.
+                    most = _MOST_PART_BYTES // self._token_bytes + _TILE
+                    stop = min(end, _round_to_tile(start + most))
                     if (part := self._link.encode(layer, start, stop)) is None:
-                        return
+                        return  # cut meanwhile, as the next `progress` will say
                     self._upload.add(part)
                     self._sent[layer] = stop
 
-    def _send_whole(self) -> dict[str, Array]:
+    def _send_snapshot(self) -> dict[str, Array]:
         cache = self._link.cache
         if (seen := describe(cache, self._sequence).seen) != self._length:
             raise ValueError(f"{self._length} tokens were to be sent, but the sequence has {seen}")
@@ -152,14 +171,15 @@ class SequenceSender:
         return {}
 
     def _send_rest(self) -> dict[str, Array]:
+        """Returns the tensors for the upload's last entry."""
         cache = self._link.cache
         while True:  # once, unless another thread pops meanwhile
             facts = describe(cache, self._sequence)
             if facts.in_step:
                 raise RuntimeError("end the forward step before the transfer")
-            if facts.committed + facts.dropped < self._length:
+            if (has := facts.committed + facts.dropped) < self._length:
                 raise ValueError(
-                    f"{self._length} tokens were to be sent, but the sequence has {facts.committed}"
+                    f"{self._length} tokens were to be sent, but the sequence has {has}"
                 )
             self._send_parts(to_the_end=True)
             if min(self._sent) == self._length:

@@ -10,7 +10,7 @@ template <Dtype kType, int R>
 void ScoreSixteenAnchors(const AnchorScores& job, int64_t page, int64_t query_head) {
   constexpr int64_t kBytes = ElementBytes(kType);
   const int64_t width = job.width;
-  const int64_t offset = query_head / job.group * width * kBytes;
+  const int64_t offset = query_head / job.gqa_ratio * width * kBytes;
   const float* q = job.q + query_head * width;
   // The next 16 pages are fetched in address order, a share of them along with each head.
   const int64_t page_bytes = job.num_heads * width * kBytes;
@@ -48,8 +48,9 @@ void ScoreSixteenAnchors(const AnchorScores& job, int64_t page, int64_t query_he
 inline void ScoreAnchors(const AnchorScores& job) {
   ForFloatType(job.type, [&]<Dtype kType>() {
     for (int64_t page = 0; page < job.count; page += 16) {
-      for (int64_t head = 0; head < job.num_heads * job.group;) {
-        const auto count = static_cast<int>(Lesser<int64_t>(4, job.group - head % job.group));
+      for (int64_t head = 0; head < job.num_heads * job.gqa_ratio;) {
+        const auto count =
+            static_cast<int>(Lesser<int64_t>(4, job.gqa_ratio - head % job.gqa_ratio));
         ForRows<4>(count, [&]<int R>() { ScoreSixteenAnchors<kType, R>(job, page, head); });
         head += count;
       }
