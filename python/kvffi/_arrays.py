@@ -51,7 +51,7 @@ _header_of = ctypes.PYFUNCTYPE(ctypes.POINTER(_VersionedHeader), ctypes.py_objec
 def _imported(name: str, array: Array) -> tuple[Array, bool]:
     """Another library's array as an argument, and whether it is read-only.
 
-    The FFI asks for DLPack's older form, which has no such flag and which a read-only array refuses.
+    The FFI asks for DLPack's older form, which lacks that flag. A read-only array refuses it.
     """
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{name} must be an array with DLPack, but is {type(array).__name__}")

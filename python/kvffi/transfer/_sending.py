@@ -34,7 +34,7 @@ class SequenceSender:
     Call `follow_steps` to send while steps compute, and then `finish` or `cancel`.
 
     `finish_when_due` is for TVM's protocol, which has no such last call: the step that reaches
-    `length` calls `finish`, and raises its errors. There, even a sequence with a window goes by layer.
+    `length` calls `finish`, and raises its errors. A sequence with a window then goes by layer.
     """
 
     def __init__(
