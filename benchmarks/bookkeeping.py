@@ -65,6 +65,16 @@ def fork_memory() -> float:
     return (prompt + memory() - before) / prompt
 
 
+def stats_ratio() -> float:
+    """The time of `stats()` with 100,000 sequences, over that with ten."""
+    caches = {count: filled_cache(16, num_layers=1)[0] for count in (10, 100_000)}
+    for count, cache in caches.items():
+        for seq in range(1, count):
+            cache.add_sequence(seq)
+    seconds = timing.alternate({count: cache.stats for count, cache in caches.items()})
+    return seconds[100_000] / seconds[10]
+
+
 def plugin_seconds() -> float:
     """What the entry point adds to `import tvm`."""
     code = (
@@ -87,6 +97,7 @@ def main() -> None:
         ]
         print(f"| {tokens:,} | {times['decode'] * 1e3:.2f} ms |", " | ".join(cells), "|")
     print(f"\n64 forks of a 4,096-token prompt take {fork_memory():.2f} times its memory.")
+    print(f"With 100,000 sequences, stats() takes {stats_ratio():.2f} times as long as with ten.")
     print(f"Loading the plugin adds {plugin_seconds() * 1e3:.0f} ms to `import tvm`.")
 
 
