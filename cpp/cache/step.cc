@@ -46,8 +46,14 @@ Step::~Step() {  // NOLINT(bugprone-exception-escape): undoing allocates nothing
   cache_.WakeWaiters();
 }
 
-void Step::Undo() {
+// No new one can begin, since the cache is locked.
+void Step::AwaitReaders() const {
+  if (cache_.leases.empty()) return;
   const std::lock_guard alone(memory_.readers);
+}
+
+void Step::Undo() {
+  AwaitReaders();
   cache_.backend->DropStep();
   for (size_t i = size(); i-- > 0;) cache_.paging.Undo(memory_.growths[i]);
 }
@@ -74,7 +80,7 @@ void Step::ZeroMissingLayers(const CachedSequence& seq) const {
 }
 
 void Step::End() {
-  const std::lock_guard alone(memory_.readers);
+  AwaitReaders();
   cache_.backend->KeepStep();
   ended_ = true;
   const LayerUse::Verdict verdict = layers().EndStep();

@@ -59,6 +59,7 @@ class Step {
   void End();
 
  private:
+  void AwaitReaders() const;
   void Undo();
 
   CacheState& cache_;

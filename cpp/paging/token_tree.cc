@@ -30,6 +30,7 @@ void TokenTree::Grow(std::span<const int64_t> parents) {
 }
 
 void TokenTree::ShrinkTo(int64_t new_size) {
+  if (new_size == size()) return;
   parents_.resize(new_size);
   depths_.resize(new_size);
 }

@@ -146,6 +146,7 @@ class CpuBackend final : public Backend {
     int64_t offset = 0;
     range.table.ForEachRun(range.begin, range.end, [&](const Run& run) {
       for (int64_t head = 0; head < shape.num_kv_heads; ++head, offset += size) {
+        PrefetchAfter(run, tiles, range, side, head);
         visit(tiles.Find(range.table.Locate(run.tile), head).lanes(side, shape.head_dim), offset);
       }
     });

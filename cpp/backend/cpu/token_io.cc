@@ -21,8 +21,8 @@ TokenRows Rotated(const Kernels& kernels, TokenRows rows, int64_t count, int64_t
   return rotated;
 }
 
-// One side of one layer is a small part of a tile, and pages lie anywhere, so the hardware cannot
-// guess what comes after a run.
+}  // namespace
+
 void PrefetchAfter(const Run& run, const LayerTiles& tiles, const TokenRange& range, Side side,
                    int64_t head) {
   const int64_t next = run.index + run.size();
@@ -32,8 +32,6 @@ void PrefetchAfter(const Run& run, const LayerTiles& tiles, const TokenRange& ra
   const int64_t bytes = tiles.shape().RecordSize(side, records.format.of(side));
   for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(records.data(side) + at);
 }
-
-}  // namespace
 
 void WriteTokens(const LayerTiles& tiles, const TokenRange& range, Side side, HeadRows rows,
                  const StagedTiles* staged, TokenRope rope) {

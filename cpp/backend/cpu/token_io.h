@@ -8,6 +8,11 @@
 
 namespace kvffi {
 
+// One side of one layer is a small part of a tile, and pages lie anywhere, so the hardware cannot
+// guess what comes after a run.
+void PrefetchAfter(const Run& run, const LayerTiles& tiles, const TokenRange& range, Side side,
+                   int64_t head);
+
 // These run on the calling thread, under the rules of Backend::Read and Backend::Write. `staged`
 // needs the range's `step`.
 void WriteTokens(const LayerTiles& tiles, const TokenRange& range, Side side, HeadRows rows,
