@@ -91,9 +91,11 @@ def test_windows_by_layer(rng, rope, window):
     for length in (20, 15, 1, 1, 9, 1):
         qkv = random_qkv(rng, hosts[0], length)
         ours, theirs = (np.array(host.step([0], [length], qkv)[1]) for host in hosts)
-        # Depending on what its stack held, TVM's windowed kernel gives NaN for a step's first row.
+        # Past the window, TVM's sliding layer gives NaN in some runs. test_layer_window.py checks
+        # such rows against float64.
         sound = ~np.isnan(theirs)
-        assert sound[0].all() and sound[:, 1:].all() and np.isfinite(ours).all()
+        assert sound[0].all() and np.isfinite(ours).all()
+        assert sound.all() or hosts[0].cache.length(0) > tvm_cache.LAYER_WINDOW + length
         assert_agree(ours[sound], theirs[sound])
 
 
