@@ -23,7 +23,7 @@ export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
 export CCACHE_BASEDIR ?= $(CURDIR)
 endif
 
-.PHONY: bench build demo test test-oldest test-torch stress sanitize sanitize-memory sanitize-threads fuzz lint format clean
+.PHONY: bench build demo gpu-report test test-oldest test-torch stress sanitize sanitize-memory sanitize-threads fuzz lint format clean
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -51,6 +51,9 @@ test-torch:
 bench:
 	$(MAKE) build VENV=.venv-bench BUILD=build/bench EXTRAS=bench
 	.venv-bench/bin/python benchmarks/attention.py $(BENCH_ARGS)
+
+gpu-report: build
+	$(BIN)/python benchmarks/gpu_report.py
 
 stress: build
 	PYTHONPATH=tests $(BIN)/python -m stress.load $(STRESS_SECONDS)

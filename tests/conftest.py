@@ -8,6 +8,17 @@ from valkey_server import PROGRAM, ValkeyServer
 BUILD = dict(_ffi.get("kvffi.build_info")())
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not BUILD["cuda"].endswith((" GPU", " GPUs")):
+        pytest.skip("needs a GPU; tests/cuda/test_emulated.py runs it on the emulator")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs the test on each backend."""
+    return request.param
+
+
 @pytest.fixture(params=BUILD["usable_isas"].split())
 def isa(request):
     """Runs the test on each instruction set that this machine has."""

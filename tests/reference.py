@@ -108,6 +108,15 @@ def stored(cache, seq):
     return np.stack([wide(x) for x in cache.read(seq)])
 
 
+def poison(cache):
+    """Leaves NaN in every page of the pool."""
+    stats = cache.stats()
+    kv = random_kv(np.random.default_rng(0), cache, stats.total_pages * stats.page_size)
+    cache.add_sequence(-1)
+    cache.write(-1, *np.full_like(kv, np.nan))
+    cache.remove_sequence(-1)
+
+
 def check_step(rng, cache, histories, lengths, factor=1):
     """Runs a step without RoPE, and checks it against `histories`, {seq: kv}, which it extends."""
     c = config_of(cache)

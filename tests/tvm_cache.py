@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,8 @@ from tvm_ffi import Shape
 
 import kvffi
 
+os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")  # the default needs another package
+
 CREATE = "vm.builtin.paged_attention_kv_cache_create"
 LAYERS, HEADS, KV_HEADS, LAYER_WINDOW = 2, 4, 2, 24
 NO_ROPE, NORMAL_ROPE, INLINE_ROPE = range(3)
@@ -21,10 +24,10 @@ HAS_LAYER_WINDOW = (
 
 
 @functools.cache
-def compiled_arguments(dtype, size):
+def compiled_arguments(dtype, size, device="cpu"):
     """What a model compiled with TIRPagedKVCache passes to TVM's constructor."""
     builder = relax.BlockBuilder()
-    target = tvm.target.Target.from_device(tvm.cpu())
+    target = tvm.target.Target.from_device(tvm.device(device))
     window = {"layer_sliding_window_size": LAYER_WINDOW} if HAS_LAYER_WINDOW else {}
     with builder.function("create", []):
         cache = kv_cache.TIRPagedKVCache(
@@ -47,19 +50,22 @@ def compiled_arguments(dtype, size):
             **window,
         )
         builder.emit_func_output(cache._expr)
-    executable = tvm.compile(builder.get(), target=target)
+    pipeline = "default" if device == "cpu" else relax.get_default_pipeline(target)
+    executable = tvm.compile(builder.get(), target=target, relax_pipeline=pipeline)
     original, recorder = tvm.get_global_func(CREATE), mock.Mock(return_value=None)
     tvm.register_global_func(CREATE, lambda *args: recorder(*args), override=True)
     try:
-        relax.VirtualMachine(executable, tvm.cpu())["create"]()
+        relax.VirtualMachine(executable, tvm.device(device))["create"]()
     finally:
         tvm.register_global_func(CREATE, original, override=True)
     return recorder.call_args.args, executable  # the kernels live in the executable
 
 
-def arguments(dtype="float32", size=64, rope=NO_ROPE, window=False, kinds=(0, 0), sizes=None):
+def arguments(
+    dtype="float32", size=64, rope=NO_ROPE, window=False, kinds=(0, 0), sizes=None, **model
+):
     """`sizes` are the sequences, tokens, prefill chunk and page size."""
-    args = list(compiled_arguments(dtype, size)[0])
+    args = list(compiled_arguments(dtype, size, **model)[0])
     args[0] = Shape([*(sizes or args[0][:4]), int(window), *args[0][5:]])
     args[6], args[8] = Shape(kinds), rope
     return args
@@ -69,12 +75,12 @@ class Host:
     """Calls `vm.builtin.*` on one cache: `host.popn(0, 3)`."""
 
     def __init__(self, args, ours, **options):
-        with kvffi.install(**options):
+        with kvffi.install(**{"devices": ("cpu", "cuda")} | options):
             if not ours:
                 kvffi.uninstall()
             self.cache = tvm.get_global_func(CREATE)(*args)
         assert isinstance(self.cache, kvffi.PagedKVCache) == ours
-        self.size, self.dtype = args[4], str(args[12].dtype)
+        self.size, self.dtype, self.device = args[4], str(args[12].dtype), args[12].device
 
     def __getattr__(self, name):
         function = tvm.get_global_func("vm.builtin.kv_state_" + name, allow_missing=True)
@@ -89,9 +95,13 @@ class Host:
 
     def results(self, name, *args, shapes):
         """Calls a function that writes its results, and returns them."""
-        tensors = [tvm.runtime.tensor(x) if isinstance(x, np.ndarray) else x for x in args]
+        tensors = [
+            tvm.runtime.tensor(x, self.device) if isinstance(x, np.ndarray) else x for x in args
+        ]
         types = [self.dtype if len(shape) > 2 else "float32" for shape in shapes]
-        outputs = list(map(tvm.runtime.empty, shapes, types))
+        outputs = [
+            tvm.runtime.empty(*both, self.device) for both in zip(shapes, types, strict=True)
+        ]
         getattr(self, name)(*tensors, *outputs)
         return [x.numpy() for x in outputs]
 

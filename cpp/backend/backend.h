@@ -2,9 +2,8 @@
 // for a step, a layer or a range of tokens, never for a tile, and its arguments have been checked.
 #pragma once
 
-#include <dlpack/dlpack.h>
-
 #include "backend/config.h"
+#include "support/threads.h"
 
 namespace kvffi {
 
@@ -16,6 +15,18 @@ struct TokenRange {
   int64_t end;
   // Only within the open step, with the cache locked. Read then gives what attention would see.
   const SequencePlan* step = nullptr;
+
+  // Calls body(chunk, its first row) on all threads. Chunks share no tile, and have at most `grain`
+  // tokens, which is a multiple of 16.
+  template <typename Body>
+  void ForEachChunk(int64_t grain, const Body& body) const {
+    if (end - begin <= grain) return body(*this, 0);
+    const int64_t origin = begin - table.Offset(begin) % kTileTokens;
+    ParallelRanges(end - origin, grain, [&](int64_t from, int64_t to) {
+      from = std::max(begin, origin + from);
+      body(TokenRange{table, layer, from, origin + to, step}, from - begin);
+    });
+  }
 };
 
 // Rows cover the step's tokens, in the order of the batch.
@@ -39,13 +50,15 @@ struct UnstoredKeys {
 
 class Backend : public PageStore {
  public:
-  virtual DLDevice device() const = 0;
   virtual const char* kernels() const = 0;  // their name, for people
 
   // A step: Plan, then its layers, then KeepStep or DropStep. The cache is locked in each of them,
-  // and the plan lasts throughout. An MLA layer ignores `v`.
+  // and the plan lasts throughout. Pointers are to the device's memory. An MLA layer ignores `v`.
   virtual void Plan(const StepPlan& plan) = 0;
+  virtual void CopyPositions(int32_t* target) = 0;
   virtual void Append(int64_t layer, HeadRows k, HeadRows v) = 0;
+  // As the step's tokens in a layer that has not appended, also after KeepStep. It does not raise.
+  virtual void WriteZeros(int64_t layer) = 0;
   // Applies the layer's RoPE in either mode. The other attentions apply it only if it is inline.
   virtual void AppendAndAttend(const AttentionArgs& args, HeadRows k, HeadRows v) = 0;
   // Over what the layer held before the step, and `with_step` over what it has appended too.
@@ -54,8 +67,9 @@ class Backend : public PageStore {
   virtual void KeepStep() = 0;  // if it raises, the step is still open
   virtual void DropStep() noexcept = 0;
 
-  // Contents, from and to the host's memory. Several threads may call these at once, without the
-  // lock, on tokens that a lease protects. They allocate nothing.
+  // Contents. Several threads may call these at once, without the lock, on tokens that a lease
+  // protects. They allocate nothing. Records are in the host's memory, and rows there or on the
+  // device.
   //
   // Row 0 is token `begin`. Tokens to write must come from Paging::Grow, and a range of them must
   // not start or end inside a tile that it has marked as sealed.
@@ -68,5 +82,12 @@ class Backend : public PageStore {
 
 // The config must have its groups, and outlive the backend.
 std::unique_ptr<Backend> MakeCpuBackend(const CacheConfig& config);
+std::unique_ptr<Backend> MakeCudaBackend(const CacheConfig& config);
+
+// Why a GPU cannot serve a cache with these settings; empty if it can.
+std::string CudaObstacle(const CacheConfig& config);
+
+void MergeOnCpu(const MergeArgs& args);
+void MergeOnCuda(DLDevice device, const MergeArgs& args);
 
 }  // namespace kvffi

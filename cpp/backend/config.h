@@ -1,6 +1,8 @@
 // What is fixed when a cache is made.
 #pragma once
 
+#include <dlpack/dlpack.h>
+
 #include <optional>
 #include <vector>
 
@@ -65,6 +67,10 @@ struct CacheConfig : LayerShape {
   Rope rope;
   Rope local_rope;  // if it has a mode, it serves the layers that have a window
   std::optional<RetrievalConfig> retrieval;
+  DLDevice device = {kDLCPU, 0};
+  // A GPU takes the scratch for steps of this size at once. Larger ones make it grow.
+  int64_t usual_sequences = 8;
+  int64_t usual_step_tokens = 512;
   // For tests: every prefix lookup collides, and the layers are dealt to this many groups.
   bool constant_prefix_hash = false;
   int64_t num_groups = 1;

@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cmath>
+#include <complex>
+#include <numbers>
 #include <numeric>
 
 #include "support/error.h"
@@ -26,8 +28,8 @@ class FrequencyRotation final : public Rotation {
   void FillRow(int32_t position, float* cos) const {
     float* sin = cos + shape.dim;
     for (int64_t i = 0; i < shape.dim / 2; ++i) {
-      const int64_t a = shape.interleaved ? 2 * i : i;
-      const int64_t b = shape.interleaved ? a + 1 : a + shape.dim / 2;
+      const int64_t a = shape.First(i);
+      const int64_t b = shape.Second(i);
       const double angle = position * scale * frequencies_[i];
       cos[a] = cos[b] = static_cast<float>(std::cos(angle));
       sin[b] = static_cast<float>(std::sin(angle));
@@ -44,6 +46,33 @@ void CheckPositive(const char* name, double value) {
 }
 
 }  // namespace
+
+// Position 1 gives a rough frequency. That tells how many whole turns lie before each later
+// position, whose angle then makes it more exact.
+std::vector<Frequency> Rotation::Frequencies(int64_t /*num_tokens*/) {
+  constexpr std::array<int32_t, 7> kPositions = {1, 16, 256, 4096, 65536, 777, 30011};
+  constexpr size_t kFitted = 5;  // the others only check
+  constexpr double kTurn = 2 * std::numbers::pi;
+  std::vector<float> table(kPositions.size() * 2 * shape.dim);
+  Tabulate(kPositions, table.data());
+  std::vector<Frequency> frequencies;
+  for (int64_t channel = 0; channel < shape.dim; ++channel) {
+    const auto point = [&](size_t i) {
+      const float* cos = &table[i * 2 * shape.dim + channel];
+      return std::complex<double>(cos[0], cos[shape.dim]);
+    };
+    const double gain = std::abs(point(0));
+    double turns = 0;
+    for (size_t i = 0; i < kPositions.size(); ++i) {
+      const auto error = point(i) / std::polar(gain, kTurn * turns * kPositions[i]);
+      if (i < kFitted) turns += std::arg(error) / kTurn / kPositions[i];
+      if (i >= kFitted && !(std::abs(error - 1.0) < 0.02)) return {};
+    }
+    const auto quarters = static_cast<int64_t>(std::ldexp(turns, 62));
+    frequencies.push_back({static_cast<uint64_t>(quarters) << 2, static_cast<float>(gain)});
+  }
+  return frequencies;
+}
 
 const char* RopeModeName(RopeMode mode) {
   return std::array{"none", "normal", "inline"}[static_cast<size_t>(mode)];

@@ -19,6 +19,12 @@ enum class RopeMode : uint8_t {
 
 const char* RopeModeName(RopeMode mode);
 
+// How one channel turns toward its partner. Under TVM's YaRN, partners differ by more than sign.
+struct Frequency {
+  uint64_t turns;  // for each position, in units of 2^-64, so that whole turns overflow away
+  float gain;      // a factor on the result
+};
+
 // How positions turn queries and keys.
 class Rotation {
  public:
@@ -37,6 +43,10 @@ class Rotation {
   // Whether a step of this many tokens turns otherwise than a single token does, as longrope's
   // does. Like TryRotateDirectly, this ends the life of that call's earlier copies.
   virtual bool TakesLongFactors(int64_t /*num_tokens*/) { return false; }
+
+  // For a device that computes its own sines: each channel's frequency in a step of this many
+  // tokens. Empty if frequencies do not describe the rotation.
+  virtual std::vector<Frequency> Frequencies(int64_t num_tokens);
 
   RopeShape shape = {};
   double theta = 0;  // 0 if the frequencies were given one by one

@@ -3,13 +3,14 @@
 #include <tvm/ffi/container/tuple.h>
 
 #include "cache/functions.h"
+#include "support/device.h"
 #include "support/registry.h"
 
 namespace kvffi {
 namespace {
 
 void CheckContents(const CacheConfig& config, const TensorArg& rows, int64_t tokens, int64_t dim) {
-  rows.OnCpu().Type(config.dtype);
+  rows.On(config.device).Type(config.dtype);
   rows.Shape({config.num_layers, tokens, config.num_kv_heads, dim}).ContiguousRows();
 }
 
@@ -19,9 +20,10 @@ ffi::Tuple<ffi::Tensor, ffi::Tensor> Read(Cache cache, int64_t id, int64_t begin
   const CacheConfig& config = lease.config();
   const int64_t end = CheckTokenRange(lease, begin, AsOptional(given_end));
   const auto read = [&](Side side, int64_t dim) {
-    ffi::Tensor rows = EmptyTensor({config.num_layers, end - begin, config.num_kv_heads, dim},
-                                   ToDLDataType(config.dtype));
+    ffi::Tensor rows = EmptyTensorOn({config.num_layers, end - begin, config.num_kv_heads, dim},
+                                     ToDLDataType(config.dtype), config.device);
     ReadContents(lease, begin, end, side, {"the result", rows});
+    WaitFor(config.device);  // no argument has told which stream the caller will use
     return rows;
   };
   return ffi::Tuple<ffi::Tensor, ffi::Tensor>(read(Side::kKey, config.head_dim),

@@ -5,9 +5,9 @@
 
 #include <cmath>
 
-#include "backend/cpu/attention.h"
 #include "cache/settings.h"
 #include "format/type_names.h"
+#include "support/device.h"
 #include "support/registry.h"
 
 namespace kvffi {
@@ -72,8 +72,9 @@ double Scale(ffi::Optional<double> scale, TensorView q) {
 }
 
 Tensor NewOutput(Cache cache, TensorView q, int64_t v_dim) {
-  TensorArg("q", q).Shape({kAnySize, cache->config().num_qo_heads, kAnySize});
-  return EmptyTensor({q.size(0), q.size(1), v_dim}, ToDLDataType(cache->config().dtype));
+  const CacheConfig& config = cache->config();
+  TensorArg("q", q).On(config.device).Shape({kAnySize, config.num_qo_heads, kAnySize});
+  return ResultTensorOn({q.size(0), q.size(1), v_dim}, ToDLDataType(config.dtype), config.device);
 }
 
 // Returns the output, or None for a bare DLTensor*, which only its caller can keep alive.
@@ -92,7 +93,7 @@ ffi::Any Attention(Cache cache, int64_t layer, TensorView q, TensorView k, Maybe
 struct PartialCall {
   PartialCall(Cache cache, int64_t layer, TensorView q, ffi::Optional<double> scale, int64_t v_dim)
       : out(NewOutput(cache, q, v_dim)),
-        lse(EmptyTensor({q.size(0), q.size(1)}, kFloat32)),
+        lse(ResultTensorOn({q.size(0), q.size(1)}, kFloat32, out.device())),
         call{layer, Scale(scale, q), {"q", q}, {"out", out}, {{"lse", lse}}} {}
 
   Tensor out;
@@ -184,23 +185,31 @@ void RegisterSteps() {
 }  // namespace
 
 void MergeAttention(TensorView out, TensorView lse, TensorView other_out, TensorView other_lse) {
-  const TensorArg mine = TensorArg("out", out).OnCpu().Shape({kAnySize, kAnySize, kAnySize});
+  const DLDevice device = out.device().device_type == kDLCUDA ? out.device() : kCpu;
+  const TensorArg mine = TensorArg("out", out).On(device).Shape({kAnySize, kAnySize, kAnySize});
   const int64_t tokens = mine.size(0);
   const int64_t heads = mine.size(1);
   const int64_t dim = CheckRange("the size of out", mine.size(2), 1, kMaxDim);
-  const TensorArg theirs =
-      TensorArg("other_out", other_out).OnCpu().Type(mine.FloatType()).Shape({tokens, heads, dim});
+  const TensorArg theirs = TensorArg("other_out", other_out)
+                               .On(device)
+                               .Type(mine.FloatType())
+                               .Shape({tokens, heads, dim});
   const auto sums = [&](const char* name, TensorView view) {
     return TensorArg(name, view)
-        .OnCpu()
+        .On(device)
         .Type(kFloat32)
         .Shape({tokens, heads})
         .Contiguous()
         .data<float>();
   };
-  MergeResults(HeadRows::Of(mine.ContiguousRows().Writable().Apart(theirs)), sums("lse", lse),
-               HeadRows::Of(theirs.ContiguousRows()), sums("other_lse", other_lse), tokens, heads,
-               dim);
+  const MergeArgs args = {HeadRows::Of(mine.ContiguousRows().Writable().Apart(theirs)),
+                          sums("lse", lse),
+                          HeadRows::Of(theirs.ContiguousRows()),
+                          sums("other_lse", other_lse),
+                          tokens,
+                          heads,
+                          dim};
+  mine.on_gpu() ? MergeOnCuda(device, args) : MergeOnCpu(args);
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {
@@ -208,6 +217,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
   GlobalDef()
       .def("kvffi.cache.create", Create)
       .def("kvffi.cache.config", Config)
+      .def("kvffi.cache.device", [](Cache cache) { return cache->config().device; })
       .def("kvffi.cache.stats", Stats)
       .def("kvffi.cache.model_id", [](Cache cache) { return cache->identity().model_id; })
       .def("kvffi.cache.set_model_id", [](Cache cache, Text id) { cache->set_model_id(id); })

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "cache/paged_kv_cache.h"
+#include "support/device.h"
 
 namespace kvffi {
 namespace {
@@ -31,7 +32,7 @@ class LayerCall {
   bool decodes() const { return num_tokens() == std::ssize(step_.plan().sequences); }
 
   const TensorArg& Check(const TensorArg& rows, int64_t tokens, int64_t heads, int64_t dim) const {
-    return rows.On(cache_.backend->device()).Type(shape().dtype).Shape({tokens, heads, dim});
+    return rows.On(cache_.config.device).Type(shape().dtype).Shape({tokens, heads, dim});
   }
   HeadRows Rows(const TensorArg& rows, int64_t heads, int64_t dim) const {
     return HeadRows::Of(Check(rows, num_tokens(), heads, dim).ContiguousRows());
@@ -58,7 +59,7 @@ class LayerCall {
     AttentionArgs args = Args(call.scale, q, Rows(call.out, shape().num_qo_heads, v_dim));
     call.out.Writable().ApartOrSame(call.q);
     if (call.lse) {
-      call.lse->On(cache_.backend->device()).Type(kFloat32);
+      call.lse->On(cache_.config.device).Type(kFloat32);
       call.lse->Shape({num_tokens(), shape().num_qo_heads}).Contiguous();
       args.lse = call.lse->Apart(call.q).Apart(call.out).data<float>();
     }
@@ -113,8 +114,8 @@ class LayerCall {
 ffi::Tensor PagedKVCacheObj::QueryPositions() {
   const CacheLock lock = state_.Lock();
   const StepPlan& plan = JoinStep(state_, "asking for query positions").plan();
-  ffi::Tensor positions = EmptyTensor({plan.num_tokens()}, kInt32);
-  std::ranges::copy(plan.positions, static_cast<int32_t*>(positions.data_ptr()));
+  ffi::Tensor positions = ResultTensorOn({plan.num_tokens()}, kInt32, config().device);
+  state_.backend->CopyPositions(static_cast<int32_t*>(positions.data_ptr()));
   return positions;
 }
 

@@ -35,7 +35,7 @@ CachedSequence& Lease::Acquire(Purpose purpose, const SequenceListener* listener
              !cache_.step) {  // the last follows from the second
     CheckIdle(id_, seq);
   } else if (purpose == kInspect) {
-    cache_.step->ZeroMissingLayers(seq);
+    cache_.step->ZeroMissingLayers();
     inspected_step_ =
         &cache_.step->plan().sequences[seq.growth - cache_.step_memory.growths.data()];
   } else {  // kSend

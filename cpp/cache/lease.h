@@ -83,7 +83,7 @@ class Lease {
   int64_t exact_length_;
   std::optional<Growth> growth_;  // until it is kept
   bool remove_;                   // a new sequence, until it is kept
-  bool is_user_;                  // // whether this lease set seq_->user; in a step, the step has
+  bool is_user_;                  // whether this lease set seq_->user; in a step, the step has
 };
 
 }  // namespace kvffi

@@ -26,7 +26,7 @@ class SequenceListener {
  public:
   enum class Event : uint8_t {
     kWanted,    // a step is about to begin, but the sequence still has reserved tokens
-    kSliding,   // // a window is about to drop tokens, as a step ends, or has just been enabled
+    kSliding,   // a window is about to drop tokens, as a step ends, or has just been enabled
     kStepped,   // a step has ended
     kDetached,  // the sequence or the cache has gone, or another listener has taken over
   };

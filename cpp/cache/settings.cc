@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "format/type_names.h"
+#include "support/device.h"
 
 namespace kvffi {
 namespace {
@@ -82,6 +83,7 @@ CacheConfig ReadCacheConfig(Options& options) {
   if (const auto windows = options.Find<ffi::Shape>("layer_windows")) {
     config.layer_windows.assign(windows->begin(), windows->end());
   }
+  config.device = CheckDevice(options.Get("device", kCpu));
   config.constant_prefix_hash = options.Get("_constant_prefix_hash", false);
   config.num_groups = options.Get("_num_groups", config.num_groups);
   ReadStorageSettings(options).ApplyTo(config);

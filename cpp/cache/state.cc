@@ -24,7 +24,8 @@ void TellDetached(const std::shared_ptr<SequenceListener>& listener) {
 
 CacheState::CacheState(CacheConfig own_config)
     : config(Completed(std::move(own_config))),
-      backend(MakeCpuBackend(config)),
+      backend(config.device.device_type == kDLCUDA ? MakeCudaBackend(config)
+                                                   : MakeCpuBackend(config)),
       paging(config.ForPaging(), *backend),
       identity{&config},
       step_memory(config.num_layers) {}

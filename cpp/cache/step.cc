@@ -67,15 +67,9 @@ void Step::MarkInexact() {
   for (const Growth& growth : memory_.growths) growth.seq->MarkInexact(growth.old_length);
 }
 
-void Step::ZeroMissingLayers(const CachedSequence& seq) const {
-  static std::array<std::byte, kMaxDim * sizeof(float)> zeros{};
+void Step::ZeroMissingLayers() const {
   for (int64_t layer = 0; layer < cache_.config.num_layers; ++layer) {
-    if (layers().appended(layer)) continue;
-    const LayerShape& shape = cache_.config.shape(layer);
-    const TokenRange range = cache_.RangeOf(seq, layer, seq.growth->old_length, seq.length);
-    for (const Side side : shape.stored_sides()) {
-      cache_.backend->Write(range, side, {zeros.data(), 0, 0, shape.dtype});
-    }
+    if (!layers().appended(layer)) cache_.backend->WriteZeros(layer);
   }
 }
 
@@ -86,8 +80,8 @@ void Step::End() {
   const LayerUse::Verdict verdict = layers().EndStep();
   if (!verdict.step_is_whole) MarkInexact();
   if (!verdict.earlier_steps_were_whole) cache_.MarkAllInexact();
+  ZeroMissingLayers();
   for (size_t i = 0; i < size(); ++i) {
-    ZeroMissingLayers(sequence(i));
     cache_.paging.Confirm(memory_.growths[i]);
     cache_.SealAndSlide(sequence(i));
   }

@@ -53,7 +53,7 @@ class Step {
   void OwnHere();
 
   void MarkInexact();
-  void ZeroMissingLayers(const CachedSequence& seq) const;
+  void ZeroMissingLayers() const;
 
   // Keeps the tokens. If this raises, the step is as it was; otherwise it must be destroyed next.
   void End();

@@ -21,6 +21,12 @@ inline constexpr int64_t kMaxDim = 1024;  // channels; the latent vectors of MLA
 
 enum class Side : uint8_t { kKey, kValue };
 
+// Where a token's channel is among a record's entries, counted row by row.
+KVFFI_INLINE constexpr int EntryIndex(Side side, int token, int channel) {
+  return side == Side::kKey ? channel * 16 + token
+                            : (channel / 16 * 16 + token) * 16 + channel % 16;
+}
+
 // A quantized record is: codes, int16 scales, int16 offsets, float32 units, padding. An entry is
 //
 //   code * scale * units.scale + offset * units.offset

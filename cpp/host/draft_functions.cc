@@ -1,4 +1,4 @@
-// CPU functions for speculation: moving rows by slot, and verifying drafts.
+// Functions for speculation: moving rows by slot, and verifying drafts.
 
 #include <algorithm>
 #include <cmath>
@@ -6,8 +6,10 @@
 #include <numeric>
 #include <vector>
 
+#include "backend/cuda/jobs.h"
+#include "support/cuda.h"
+#include "support/device.h"
 #include "support/registry.h"
-#include "support/tensor.h"
 
 namespace kvffi {
 namespace {
@@ -21,14 +23,44 @@ std::vector<int64_t> Slots(const TensorArg& indices, int64_t limit) {
   return result;
 }
 
+// Indices that are on the GPU stay there, where the kernel guards them.
+void MoveRowsOnGpu(const TensorArg& by_slot, const TensorArg& in_order, const TensorArg& indices,
+                   bool gather) {
+  const int64_t count = CheckRange("the number of indices", indices.size(0), 0, INT32_MAX);
+  cuda::GatherJob job = {by_slot.data(),
+                         in_order.data(),
+                         by_slot.byte_stride(0),
+                         in_order.byte_stride(0),
+                         by_slot.size(1) * by_slot.element_bytes(),
+                         by_slot.size(0),
+                         gather,
+                         static_cast<int>(count),
+                         indices.on_gpu() ? indices.data() : nullptr,
+                         indices.byte_stride(0),
+                         indices.element_bytes() == 8,
+                         {}};
+  const std::vector<int64_t> slots =
+      indices.on_gpu() ? std::vector<int64_t>() : Slots(indices, by_slot.size(0));
+  if (count == 0 || job.row_bytes == 0) return;
+  const cuda::Scope gpu(by_slot.view().device());
+  if (indices.on_gpu()) return gpu.Queue(&cuda::Api::gather, job);
+  for (int64_t done = 0; done < count; done += job.count) {
+    job.count = static_cast<int>(std::min<int64_t>(cuda::GatherJob::kMaxListed, count - done));
+    job.in_order = in_order.data() + done * job.order_stride;
+    std::copy_n(slots.begin() + done, job.count, job.listed);
+    gpu.Queue(&cuda::Api::gather, job);
+  }
+}
+
 // Gathers target[i] = source[indices[i]], or scatters target[indices[i]] = source[i].
 template <bool kGather>
 void MoveRows(ffi::TensorView source_view, ffi::TensorView indices_view,
               ffi::TensorView target_view) {
+  const DLDevice device = CheckDevice((kGather ? source_view : target_view).device());
   const TensorArg source =
-      TensorArg("source", source_view).OnCpu().Shape({kAnySize, kAnySize}).ContiguousRows();
+      TensorArg("source", source_view).On(device).Shape({kAnySize, kAnySize}).ContiguousRows();
   const TensorArg target = TensorArg("target", target_view)
-                               .OnCpu()
+                               .On(device)
                                .Shape({kAnySize, source.size(1)})
                                .Type(source.FloatType())
                                .ContiguousRows()
@@ -36,12 +68,13 @@ void MoveRows(ffi::TensorView source_view, ffi::TensorView indices_view,
                                .Apart(source);
   const TensorArg& by_slot = kGather ? source : target;
   const TensorArg& in_order = kGather ? target : source;
-  const TensorArg indices =
-      TensorArg("indices", indices_view).OnCpu().Shape({kAnySize}).IndexType();
+  const TensorArg indices = TensorArg("indices", indices_view).Shape({kAnySize}).IndexType();
+  indices.On(indices.on_gpu() ? device : kCpu);
   if (indices.size(0) > in_order.size(0)) {
     Fail(Error::kValue, in_order.name(), " must have a row for each of the ", indices.size(0),
          " indices, but has ", in_order.size(0));
   }
+  if (source.on_gpu()) return MoveRowsOnGpu(by_slot, in_order, indices, kGather);
   const std::vector<int64_t> slots = Slots(indices, by_slot.size(0));
   if (source.size(1) == 0) return;
   for (int64_t i = 0; i < std::ssize(slots); ++i) {
@@ -118,6 +151,26 @@ void CheckTree(const ffi::Shape& tokens, const ffi::Shape& parents, int64_t voca
   }
 }
 
+// An argument as the host can read it. Of one on a GPU, that is a copy of its first `rows`.
+class OnHost {
+ public:
+  OnHost(const char* name, ffi::TensorView view, int64_t rows) : arg_(name, view) {
+    if (!arg_.on_gpu() || view.ndim() == 0) return;
+    std::vector<int64_t> shape(view.shape().begin(), view.shape().end());
+    shape[0] = std::clamp<int64_t>(rows, 0, shape[0]);
+    copy_ = EmptyTensor({shape.data(), shape.size()}, view.dtype());
+    CopyBytes(copy_.data_ptr(), kCpu, arg_.Contiguous().data(), view.device(),
+              TensorBytes(copy_.shape(), view.dtype()));
+    arg_ = {name, copy_};
+  }
+
+  const TensorArg& floats() const { return arg_.OnCpu().Type(kFloat32); }
+
+ private:
+  ffi::Tensor copy_;
+  TensorArg arg_;
+};
+
 // Walks down from node 0, trying each node's children in order. Returns the last accepted node and
 // the token that follows it. Row i - 1 of draft_probs is what node i was drawn from. uniform[i]
 // decides on node i, and uniform[0] draws the following token.
@@ -125,24 +178,14 @@ ffi::Shape VerifyDrafts(ffi::TensorView target_probs, ffi::TensorView draft_prob
                         const ffi::Shape& tokens, const ffi::Shape& parents,
                         ffi::TensorView uniform_view) {
   const int64_t nodes = std::ssize(tokens);
-  const TensorArg target = TensorArg("target_probs", target_probs)
-                               .OnCpu()
-                               .Shape({nodes, kAnySize})
-                               .Type(kFloat32)
-                               .ContiguousRows();
+  const OnHost host_target("target_probs", target_probs, kNoLimit);
+  const TensorArg target = host_target.floats().Shape({nodes, kAnySize}).ContiguousRows();
   CheckTree(tokens, parents, target.size(1));
-  const TensorArg draft = TensorArg("draft_probs", draft_probs)
-                              .OnCpu()
-                              .Shape({kAnySize, target.size(1)})
-                              .Type(kFloat32)
-                              .ContiguousRows();
+  const OnHost host_draft("draft_probs", draft_probs, nodes - 1);
+  const TensorArg draft = host_draft.floats().Shape({kAnySize, target.size(1)}).ContiguousRows();
   CheckRange("the number of rows in draft_probs", draft.size(0), nodes - 1, INT64_MAX);
-  const float* uniform = TensorArg("uniform", uniform_view)
-                             .OnCpu()
-                             .Shape({nodes})
-                             .Type(kFloat32)
-                             .Contiguous()
-                             .data<float>();
+  const OnHost host_uniform("uniform", uniform_view, kNoLimit);
+  const float* uniform = host_uniform.floats().Shape({nodes}).Contiguous().data<float>();
   if (!std::all_of(uniform, uniform + nodes, [](float u) { return u >= 0 && u < 1; })) {
     Fail(Error::kValue, "uniform must hold numbers from 0 up to, but not including, 1");
   }

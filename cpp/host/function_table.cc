@@ -43,10 +43,10 @@ constexpr std::array kBuiltins = {"kv_state_clear"sv,
                                   "shape_of"sv,
                                   "tuple_getitem"sv};
 
-// What kvffi supplies on a CPU, under these names with "kvffi." in front, if the model does not.
-constexpr std::array kSuppliedOnCpu = {"gather_probs"sv, "scatter_probs"sv,
-                                       "gather_hidden_states"sv, "scatter_hidden_states"sv,
-                                       "verify_drafts"sv};
+// What kvffi supplies on a CPU and on CUDA, under these names with "kvffi." in front, if the model
+// does not.
+constexpr std::array kSupplied = {"gather_probs"sv, "scatter_probs"sv, "gather_hidden_states"sv,
+                                  "scatter_hidden_states"sv, "verify_drafts"sv};
 
 template <size_t N>
 bool IsAmong(const std::array<std::string_view, N>& names, std::string_view name) {
@@ -132,7 +132,7 @@ ffi::Optional<ffi::Function> FunctionTable::StateConstructor() {
 
 ffi::Optional<ffi::Function> FunctionTable::Resolve(const std::string& name) {
   const bool on_cpu = device_.device_type == kDLCPU;
-  const bool supplied = on_cpu && IsAmong(kSuppliedOnCpu, name);
+  const bool supplied = (on_cpu || device_.device_type == kDLCUDA) && IsAmong(kSupplied, name);
   if (name == "create_kv_cache") return StateConstructor();
   if (name == "copy_embedding_to_offset") return SessionFunction("kvffi.copy_embedding_to_offset");
   if (name == "send_last_stage_to_worker0") {

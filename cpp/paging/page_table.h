@@ -54,9 +54,12 @@ struct PageTable {
   TileId Locate(int64_t tile) const {
     return tiles == nullptr || tiles[tile].sealed ? tile : -tiles[tile].buffer;
   }
-  // As Locate, but a sealed tile's spare if it has one: that is what reopening it would start from.
-  TileId LocateUnsealed(int64_t tile) const {
-    return tiles == nullptr || tiles[tile].buffer == 0 ? tile : -tiles[tile].buffer;
+  // As Locate. But where the sequence ends within a sealed tile, that tile's spare if it has one:
+  // reopening would start from it.
+  TileId LocateToRead(const Run& run) const {
+    const bool is_last = Offset(run.index) >= (length + gap) / kTileTokens * kTileTokens;
+    const bool has_buffer = tiles != nullptr && tiles[run.tile].buffer != 0;
+    return is_last && has_buffer ? -tiles[run.tile].buffer : Locate(run.tile);
   }
 
   // Calls visit(run) over the tokens with an index in [begin, end).

@@ -83,7 +83,7 @@ int64_t Paging::PlanCopies(std::span<Growth> growths, int32_t group, bool copy_p
   std::ranges::sort(sharers_, {}, [&](Sequence* seq) {
     return std::tuple(source(seq), seq->end_offset() % page_size_);
   });
-  // // If all of a page's holders are here, the one with the most tokens in it need not copy. The
+  // If all of a page's holders are here, the one with the most tokens in it need not copy. The
   // others return to the page on an undo, but their tokens lie before what it writes.
   int64_t copies = std::ssize(sharers_);
   for (size_t begin = 0, end = 0; begin < sharers_.size(); begin = end) {

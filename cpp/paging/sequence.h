@@ -58,7 +58,7 @@ struct Sequence {
   RetrievalState retrieval;
   bool popped = false;  // through TVM's protocol, since it last grew
 
-  // // Three *marks* on the tokens. From this index on, they may differ from what the model would
+  // Three *marks* on the tokens. From this index on, they may differ from what the model would
   // compute, so none is published.
   int64_t exact_length = kNoLimit;
   int64_t loaded_length = 0;  // up to here, tokens came from a snapshot or a store

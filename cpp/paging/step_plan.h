@@ -21,6 +21,10 @@ struct SequencePlan {
   RetrievalState* retrieval;
 
   int64_t length() const { return first_index + num_tokens; }
+  int64_t WholeTileOf(int64_t index) const {  // or -1
+    if (index < whole_begin || index >= whole_end) return -1;
+    return first_whole_tile + (index - whole_begin) / kTileTokens;
+  }
 };
 
 // Its vectors are reused from step to step, so that decoding allocates nothing.

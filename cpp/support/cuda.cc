@@ -4,7 +4,7 @@
 
 #include "support/error.h"
 
-// Gives way to the definition in cpp/cuda/, when that is linked in.
+// Gives way to the definition in backend/cuda/api.cu, when that is linked in.
 extern "C" [[gnu::weak]] const kvffi::cuda::Api* KvffiCudaApi() { return nullptr; }
 
 namespace kvffi::cuda {
@@ -12,8 +12,15 @@ namespace {
 
 std::string VersionText(int version) { return Concat(version / 1000, ".", version % 1000 / 10); }
 
-// Why the kernels cannot run on a GPU; empty if they can.
-std::string Obstacle(const Api* api, int device) {
+int CurrentDevice(const Api* api) {
+  int device = 0;
+  return api != nullptr && api->get_device(&device) == 0 ? device : 0;
+}
+
+}  // namespace
+
+std::string Obstacle(int device) {
+  const Api* api = KvffiCudaApi();
   if (api == nullptr) {
     return "kvffi was built without CUDA; with nvcc on the PATH, run "
            "`KVFFI_CUDA=ON pip install .` in a clone";
@@ -36,18 +43,27 @@ std::string Obstacle(const Api* api, int device) {
   return Concat("the GPU is sm_", capability, ", and the kernels need sm_", api->least_capability);
 }
 
-int CurrentDevice(const Api* api) {
-  int device = 0;
-  return api != nullptr && api->get_device(&device) == 0 ? device : 0;
+std::vector<std::string> DescribeGpus() {
+  const Api* api = KvffiCudaApi();
+  int count = 0;
+  if (api == nullptr || api->count_devices(&count) != 0) return {};
+  std::vector<std::string> gpus;
+  for (int device = 0; device < count; ++device) {
+    GpuFacts facts = {};
+    int capability = 0;
+    api->describe_device(device, &facts);
+    api->capability(device, &capability);
+    gpus.push_back(Concat(facts.name, ", sm_", capability, ", ", facts.multiprocessors,
+                          " multiprocessors, ", facts.memory_bytes >> 20, " MiB"));
+  }
+  return gpus;
 }
-
-}  // namespace
 
 std::string Summary() {
   const Api* api = KvffiCudaApi();
   if (api == nullptr) return "not built";
   const std::string version = VersionText(api->runtime_version);
-  const std::string obstacle = Obstacle(api, CurrentDevice(api));
+  const std::string obstacle = Obstacle(CurrentDevice(api));
   if (!obstacle.empty()) return Concat(version, ", not usable: ", obstacle);
   int count = 0;
   api->count_devices(&count);
@@ -57,12 +73,12 @@ std::string Summary() {
 std::optional<DLDevice> UsableDevice() {
   const Api* api = KvffiCudaApi();
   const int device = CurrentDevice(api);
-  if (!Obstacle(api, device).empty()) return std::nullopt;
+  if (!Obstacle(device).empty()) return std::nullopt;
   return DLDevice{kDLCUDA, device};
 }
 
 Scope::Scope(DLDevice device) : api_(KvffiCudaApi()), device_(device) {
-  if (const std::string obstacle = Obstacle(api_, device.device_id); !obstacle.empty()) {
+  if (const std::string obstacle = Obstacle(device.device_id); !obstacle.empty()) {
     Fail(Error::kRuntime, "cannot use cuda:", device.device_id, ": ", obstacle);
   }
   stream_ = TVMFFIEnvGetStream(kDLCUDA, device.device_id);
@@ -72,6 +88,17 @@ Scope::Scope(DLDevice device) : api_(KvffiCudaApi()), device_(device) {
 
 Scope::~Scope() {
   if (previous_ != device_.device_id) api_->set_device(previous_);
+}
+
+void* Scope::Allocate(int64_t bytes) const {
+  void* data = nullptr;
+  const Status status = api_->allocate(&data, bytes > 0 ? bytes : 1);
+  if (size_t free = 0; status == kOutOfMemory && api_->free_bytes(&free) == 0) {
+    Fail(Error::kMemory, "cannot allocate ", bytes, " bytes on cuda:", device_.device_id,
+         ", which has ", free, " free (", bytes >> 20, " and ", free >> 20, " MiB); ask for less");
+  }
+  Check(status);
+  return data;
 }
 
 void Scope::Check(Status status) const {

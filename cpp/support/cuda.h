@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "support/cuda_api.h"
 
@@ -12,6 +13,12 @@ namespace kvffi::cuda {
 
 // For people: "not built", or the runtime's version and how many GPUs it finds, or why none.
 std::string Summary();
+
+// For people: each GPU's name, architecture and memory.
+std::vector<std::string> DescribeGpus();
+
+// Why the kernels cannot run on a GPU; empty if they can.
+std::string Obstacle(int device);
 
 // This thread's current GPU, if the kernels can run on it.
 std::optional<DLDevice> UsableDevice();
@@ -25,6 +32,8 @@ class Scope {
   ~Scope();
 
   const Api& api() const { return *api_; }
+  Stream stream() const { return stream_; }
+  void UseStream(Stream stream) { stream_ = stream; }  // in place of the caller's
 
   // Calls one of the table's functions, with the caller's stream as its last argument.
   template <typename Function, typename... Arguments>
@@ -33,6 +42,8 @@ class Scope {
   }
 
   void Check(Status status) const;
+  // On this GPU. Raises MemoryError with the size asked and the size free.
+  void* Allocate(int64_t bytes) const;
 
  private:
   const Api* api_;

@@ -1,9 +1,13 @@
 #include "support/device.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
+#include <list>
+#include <mutex>
 
-#include "support/cuda.h"
+#include "support/cuda_resources.h"
+#include "support/registry.h"
 
 namespace kvffi {
 namespace {
@@ -16,41 +20,96 @@ bool IsGpu(DLDevice device) {
   Fail(Error::kValue, "the device must be cpu or cuda, but is ", DeviceName(device));
 }
 
-struct GpuAllocator {
-  int64_t bytes;
+using SharedBuffer = std::shared_ptr<cuda::DeviceBuffer>;
 
-  void AllocData(DLTensor* tensor) const {
-    const cuda::Scope gpu(tensor->device);
-    const cuda::Status status = gpu.api().allocate(&tensor->data, std::max<int64_t>(bytes, 1));
-    if (status == cuda::kOutOfMemory) {
-      Fail(Error::kMemory, "cannot allocate ", bytes, " bytes on ", DeviceName(tensor->device),
-           "; ask for less");
-    }
-    gpu.Check(status);
-  }
+// Keeps a buffer alive for a tensor.
+struct InBuffer {
+  SharedBuffer buffer;
 
-  // CUDA waits for queued work before it frees, so a kernel never loses its tensor.
-  static void FreeData(DLTensor* tensor) {
-    try {
-      cuda::Scope(tensor->device).api().free(tensor->data);
-    } catch (const ffi::Error&) {  // NOLINT(bugprone-empty-catch): CUDA has shut down already
-    }
-  }
+  void AllocData(DLTensor* tensor) const { tensor->data = buffer->data(); }
+  static void FreeData(DLTensor* /*tensor*/) {}
 };
+
+// The buffers of recent results. One that no tensor has any more serves again on the same stream,
+// where the work that still reads it comes first.
+class ResultBuffers {
+ public:
+  SharedBuffer Take(int device, cuda::Stream stream, int64_t bytes) {
+    const auto size =
+        static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(bytes, 1 << 16)));
+    const std::lock_guard lock(mutex_);
+    for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+      if (entry->buffer.use_count() > 1 || entry->buffer->size() != size) continue;
+      if (entry->device != device || entry->stream != stream) continue;
+      entries_.splice(entries_.end(), entries_, entry);
+      return entry->buffer;
+    }
+    entries_.push_back({device, stream, std::make_shared<cuda::DeviceBuffer>(size)});
+    for (total_bytes_ += size; entries_.size() > 4 && total_bytes_ > kKeptBytes;
+         entries_.pop_front()) {
+      total_bytes_ -= entries_.front().buffer->size();
+    }
+    return entries_.back().buffer;
+  }
+
+ private:
+  static constexpr int64_t kKeptBytes = int64_t{64} << 20;
+
+  struct Entry {
+    int device;
+    cuda::Stream stream;
+    SharedBuffer buffer;
+  };
+
+  std::mutex mutex_;
+  std::list<Entry> entries_;  // the least recently taken first
+  int64_t total_bytes_ = 0;
+};
+
+// Never destroyed, since CUDA may shut down first.
+ResultBuffers& result_buffers = *new ResultBuffers;
 
 }  // namespace
 
+DLDevice CheckDevice(DLDevice device) { return IsGpu(device) ? device : kCpu; }
+
 ffi::Tensor EmptyTensorOn(ffi::ShapeView shape, DLDataType dtype, DLDevice device) {
   if (!IsGpu(device)) return EmptyTensor(shape, dtype);
-  return ffi::Tensor::FromNDAlloc(GpuAllocator{TensorBytes(shape, dtype)}, shape, dtype, device);
+  const cuda::Scope gpu(device);
+  const InBuffer memory = {std::make_shared<cuda::DeviceBuffer>(TensorBytes(shape, dtype))};
+  return ffi::Tensor::FromNDAlloc(memory, shape, dtype, device);
+}
+
+ffi::Tensor ResultTensorOn(ffi::ShapeView shape, DLDataType dtype, DLDevice device) {
+  if (!IsGpu(device)) return EmptyTensor(shape, dtype);
+  const cuda::Scope gpu(device);
+  const int64_t bytes = CheckRange("a result's size", TensorBytes(shape, dtype), 0, INT64_MAX / 2);
+  const InBuffer memory = {result_buffers.Take(device.device_id, gpu.stream(), bytes)};
+  return ffi::Tensor::FromNDAlloc(memory, shape, dtype, device);
+}
+
+ffi::Tensor CopyTo(ffi::TensorView source, DLDevice device) {
+  const TensorArg from = TensorArg("source", source).Contiguous();
+  ffi::Tensor copy = EmptyTensorOn(source.shape(), source.dtype(), device);
+  CopyBytes(copy.data_ptr(), device, from.data(), source.device(),
+            TensorBytes(source.shape(), source.dtype()));
+  return copy;
+}
+
+void ZeroBytes(void* data, DLDevice device, int64_t bytes) {
+  if (IsGpu(device)) return cuda::Scope(device).Queue(&Api::zero, data, bytes);
+  std::memset(data, 0, bytes);
+}
+
+void WaitFor(DLDevice device) {
+  if (IsGpu(device)) cuda::Scope(device).Queue(&Api::wait);
 }
 
 ffi::Tensor ZerosTensorOn(ffi::ShapeView shape, DLDataType dtype, DLDevice device) {
   if (!IsGpu(device)) return ZerosTensor(shape, dtype);
   ffi::Tensor tensor = EmptyTensorOn(shape, dtype, device);
-  const cuda::Scope gpu(device);
-  gpu.Queue(&Api::zero, tensor.data_ptr(), TensorBytes(shape, dtype));
-  gpu.Queue(&Api::wait);  // its first user may be on another stream
+  ZeroBytes(tensor.data_ptr(), device, TensorBytes(shape, dtype));
+  WaitFor(device);  // its first user may be on another stream
   return tensor;
 }
 
@@ -69,5 +128,7 @@ void CopyBytes(void* target, DLDevice target_device, const void* source, DLDevic
   gpu.Queue(&Api::copy, target, source, bytes);
   if (!within_one) gpu.Queue(&Api::wait);
 }
+
+TVM_FFI_STATIC_INIT_BLOCK() { GlobalDef().def("kvffi._copy_to", CopyTo); }
 
 }  // namespace kvffi

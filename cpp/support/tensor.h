@@ -63,6 +63,7 @@ class TensorArg {
 
   const char* name() const { return name_; }
   const ffi::TensorView& view() const { return view_; }
+  bool on_gpu() const { return view_.device().device_type == kDLCUDA; }
   int64_t size(int axis) const { return view_.size(axis); }
   int64_t element_bytes() const { return view_.dtype().bits / 8; }
   int64_t stride(int axis) const;  // in elements

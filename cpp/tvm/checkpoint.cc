@@ -1,12 +1,12 @@
 #include "tvm/checkpoint.h"
 
-#include <cstring>
 #include <iomanip>
 #include <locale>
 
 #include "cache/lease.h"
 #include "cache/reservation.h"
 #include "format/type_names.h"
+#include "support/device.h"
 #include "support/json.h"
 
 namespace kvffi::checkpoint {
@@ -112,11 +112,11 @@ template <typename Copy>
 void ForEachPage(const CacheConfig& config, const TokenRange& range, const TensorArg& pages,
                  Copy copy) {
   const int64_t size = config.page_size;
-  pages.OnCpu().Type(config.dtype);
+  pages.On(pages.on_gpu() ? config.device : kCpu).Type(config.dtype);
   pages.Shape({1, CeilDiv(range.end, size), 2, config.num_kv_heads, size, config.head_dim})
       .Contiguous();
   const int64_t row = config.head_dim * ElementBytes(config.dtype);
-  HeadRows rows = {pages.data(), row, row * size, config.dtype};
+  HeadRows rows = {pages.data(), row, row * size, config.dtype, pages.on_gpu()};
   for (int64_t start = 0; start < range.end; start += size) {
     for (const Side side : {Side::kKey, Side::kValue}) {
       copy(TokenRange{range.table, range.layer, start, std::min(range.end, start + size)}, side,
@@ -165,7 +165,7 @@ void ExportGroup(const PagedKVCache& cache, int64_t id, int64_t group, ffi::Tens
   ForEachPage(config, lease.Tokens(group, 0, length), {"the pages", target},
               [&](const TokenRange& range, Side side, HeadRows rows) {
                 if (range.end == length) {
-                  std::memset(rows.data, 0, config.num_kv_heads * rows.head_stride);
+                  ZeroBytes(rows.data, target.device(), config.num_kv_heads * rows.head_stride);
                 }
                 lease.backend().Read(range, side, rows);
               });

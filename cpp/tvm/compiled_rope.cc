@@ -7,13 +7,15 @@
 
 #include "backend/cpu/attention.h"
 #include "backend/cpu/dispatch.h"
+#include "support/device.h"
 
 namespace kvffi {
 namespace {
 
 using Row = std::array<float, kMaxDim>;
 
-// Calls split_rotary(qkv, positions, q, k, v, apply or factors) on tensors of its own.
+// Calls split_rotary(qkv, positions, q, k, v, apply or factors) on tensors of its own,
+// which are on the host.
 class SplitKernel {
  public:
   SplitKernel(const CacheConfig& config, ffi::Function kernel, std::optional<ffi::Tensor> factors)
@@ -21,6 +23,7 @@ class SplitKernel {
         kv_heads_(config.num_kv_heads),
         dim_(config.head_dim),
         type_(config.dtype),
+        device_(config.device),
         kernel_(std::move(kernel)),
         factors_(std::move(factors)) {}
 
@@ -30,14 +33,14 @@ class SplitKernel {
   Dtype type() const { return type_; }
   const std::optional<ffi::Tensor>& factors() const { return factors_; }
 
-  // Zeroes the input.
+  // Zeroes the input, which has at least `least_rows`.
   void Prepare(std::span<const int32_t> positions) {
-    const auto count = std::ssize(positions);
+    const auto count = std::max(std::ssize(positions), least_rows);
     if (!qkv_.defined() || qkv_.size(0) != count) {
       const auto rows = [&](int64_t heads) {
         return EmptyTensor({count, heads, dim_}, ToDLDataType(type_));
       };
-      positions_ = EmptyTensor({count}, kInt32);
+      positions_ = ZerosTensor({count}, kInt32);
       q_ = rows(q_heads_);
       k_ = rows(kv_heads_);
       v_ = rows(kv_heads_);
@@ -48,7 +51,21 @@ class SplitKernel {
   }
 
   void Run() const {
-    kernel_(qkv_, positions_, q_, k_, v_, factors_ ? ffi::Any(*factors_) : ffi::Any(int64_t{1}));
+    const ffi::Any last = factors_ ? ffi::Any(*factors_) : ffi::Any(int64_t{1});
+    if (IsHost(device_)) {
+      kernel_(qkv_, positions_, q_, k_, v_, last);
+      return;
+    }
+    const auto like = [&](const ffi::Tensor& own) {
+      return EmptyTensorOn(own.shape(), own.dtype(), device_);
+    };
+    const ffi::Tensor q = like(q_);
+    const ffi::Tensor k = like(k_);
+    kernel_(CopyTo(qkv_, device_), CopyTo(positions_, device_), q, k, like(v_), last);
+    for (const auto& [own, result] : {std::pair(q_, q), std::pair(k_, k)}) {
+      CopyBytes(own.data_ptr(), kCpu, result.data_ptr(), device_,
+                own.numel() * ElementBytes(type_));
+    }
   }
 
   // Heads count through the queries, then the keys.
@@ -66,9 +83,12 @@ class SplitKernel {
     return row;
   }
 
+  int64_t least_rows = 1;
+
  private:
   int64_t q_heads_, kv_heads_, dim_;
   Dtype type_;
+  DLDevice device_;
   ffi::Function kernel_;
   std::optional<ffi::Tensor> factors_;
   ffi::Tensor qkv_, positions_, q_, k_, v_;
@@ -78,14 +98,15 @@ class KernelRotation final : public Rotation {
  public:
   explicit KernelRotation(SplitKernel kernel) : kernel_(std::move(kernel)) {
     FindShape();
+    FindGain();
     has_table_ = !kernel_.factors() && TableMatchesKernel();
     Row ones;
     ones.fill(1);
     const Row turned = RunOn(kSignaturePosition, ones);
     signature.assign(turned.begin(), turned.begin() + kernel_.dim());
     if (const auto& factors = kernel_.factors()) {  // only half of them act on a short batch
-      const TensorArg arg =
-          TensorArg("the RoPE factors", *factors).OnCpu().Type(kFloat32).Contiguous();
+      const ffi::Tensor copy = CopyTo(*factors, kCpu);
+      const TensorArg arg = TensorArg("the RoPE factors", copy).Type(kFloat32);
       signature.insert(signature.end(), arg.data<float>(), arg.data<float>() + factors->numel());
       const float* middle = arg.data<float>() + factors->numel() / 2;
       if (!std::equal(arg.data<const float>(), middle, middle)) most_short_ = 1;
@@ -119,6 +140,14 @@ class KernelRotation final : public Rotation {
     q = kernel_.q();
     k = kernel_.k();
     return true;
+  }
+
+  std::vector<Frequency> Frequencies(int64_t num_tokens) override {
+    if (!TableMatchesKernel()) return {};
+    kernel_.least_rows = TakesLongFactors(num_tokens) ? least_long_ : 1;
+    const std::unique_ptr<int64_t, void (*)(int64_t*)> reset(&kernel_.least_rows,
+                                                             [](int64_t* rows) { *rows = 1; });
+    return Rotation::Frequencies(num_tokens);
   }
 
   // The limit is compiled into the kernel. A probe costs as much as rotating that many tokens, so
@@ -170,6 +199,30 @@ class KernelRotation final : public Rotation {
     shape = {halves ? 2 * partner : kernel_.dim() / 2 * 2, !halves};
   }
 
+  // Longrope also stretches what it turns, and at position 0 does nothing else. The rounding of the
+  // results averages out over many different inputs.
+  void FindGain() {
+    constexpr int64_t kTokens = 16;
+    kernel_.Prepare(std::vector<int32_t>(kTokens, 0));
+    const int64_t mantissas = kernel_.type() == Dtype::kBFloat16 ? 128 : 1024;
+    double given = 0;
+    for (int64_t token = 0; token < kTokens; ++token) {
+      Row row{};
+      for (int64_t d = 0; d < shape.dim; ++d) {
+        given += row[d] = 1 + static_cast<float>((d * kTokens + token) % mantissas) /
+                                  static_cast<float>(mantissas);
+      }
+      kernel_.SetProbe(token, 0, row);
+    }
+    kernel_.Run();
+    double returned = 0;
+    for (int64_t token = 0; token < kTokens; ++token) {
+      const Row row = kernel_.Probed(token, 0);
+      returned = std::accumulate(row.begin(), row.begin() + shape.dim, returned);
+    }
+    gain_ = static_cast<float>(returned / given);
+  }
+
   // With ones in half of the channels, those come out as their cosines and the others as their
   // sines.
   void ProbeUnits(std::span<const int32_t> positions, float* table) {
@@ -193,14 +246,14 @@ class KernelRotation final : public Rotation {
   // The kernel computes in float32 but rounds its results to 16 bits. Given the rounded (sin,
   // -cos), nearly all cancels, and what is left is the error of the angle, with 16 bits of its own.
   void Refine(std::span<const int32_t> positions, float* table) {
-    constexpr float kGain = 1024;  // keeps that remainder out of float16's subnormals
+    constexpr float kBoost = 1024;  // keeps that remainder out of float16's subnormals
     const int64_t dim = shape.dim;
     for (int64_t token = 0; token < std::ssize(positions); ++token) {
       const float* cos = table + token * 2 * dim;
       std::array<Row, 2> rows{};
       for (int64_t d = 0; d < dim; ++d) {
-        rows[Half(d)][d] = kGain * cos[dim + d];
-        rows[Half(d)][Partner(d)] = -kGain * cos[d];
+        rows[Half(d)][d] = kBoost * cos[dim + d];
+        rows[Half(d)][Partner(d)] = -kBoost * cos[d];
       }
       for (const int probe : {0, 1}) kernel_.SetProbe(token, probe, rows[probe]);
     }
@@ -211,9 +264,9 @@ class KernelRotation final : public Rotation {
       for (int64_t d = 0; d < dim; ++d) {
         const float c = cos[d];
         const float s = cos[dim + d];
-        const float across = remainders[Half(d)][d] / kGain;
+        const float across = remainders[Half(d)][d] / kBoost;
         const float square = c * c + s * s;
-        const float along = std::sqrt(square - across * across);
+        const float along = std::sqrt(gain_ * gain_ * square - across * across);
         cos[d] = (along * c + across * s) / square;
         cos[dim + d] = (along * s - across * c) / square;
       }
@@ -240,6 +293,7 @@ class KernelRotation final : public Rotation {
 
   SplitKernel kernel_;
   bool has_table_ = false;
+  float gain_ = 1;
   // Steps of up to the first count take the short factors, and from the second on the long ones.
   int64_t most_short_ = INT64_MAX;
   int64_t least_long_ = INT64_MAX;

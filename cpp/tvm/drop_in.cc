@@ -1,7 +1,11 @@
 #include "tvm/drop_in.h"
 
+#include <tvm/ffi/container/array.h>
+
 #include "cache/settings.h"
 #include "format/type_names.h"
+#include "support/cuda.h"
+#include "support/device.h"
 #include "support/log.h"
 #include "support/registry.h"
 #include "tvm/compiled_rope.h"
@@ -33,12 +37,21 @@ constexpr int64_t kDefaultLayerWindow = 1024;
 struct InstallSettings {
   StorageSettings storage;
   int64_t layer_window;
+  bool cpu = false;
+  bool cuda = false;
 };
 
 InstallSettings ReadInstallSettings(Options options) {
-  const InstallSettings settings = {
+  InstallSettings settings = {
       ReadStorageSettings(options),
       CheckRange("layer_window", options.Get("layer_window", kDefaultLayerWindow), 1, kMaxTokens)};
+  for (const std::string name : options.Get("devices", ffi::Array<ffi::String>{"cpu"})) {
+    if (name != "cpu" && name != "cuda") {
+      Fail(Error::kValue, "devices may name cpu and cuda, but names ", Quote(name));
+    }
+    (name == "cpu" ? settings.cpu : settings.cuda) = true;
+  }
+  if (!settings.cpu && !settings.cuda) Fail(Error::kValue, "devices must name cpu, cuda or both");
   options.RefuseUnknown();
   return settings;
 }
@@ -80,13 +93,23 @@ int64_t StageOfThisWorker(int64_t num_stages) {
   return rank / (workers / num_stages);
 }
 
+std::string DeviceObstacle(DLDevice device, const InstallSettings& settings) {
+  const bool on_gpu = device.device_type == kDLCUDA;
+  if (on_gpu && settings.cuda) return cuda::Obstacle(device.device_id);
+  if (IsHost(device) && settings.cpu) return "";
+  const char* hint = "not on the CPU or an NVIDIA GPU";
+  if (on_gpu || IsHost(device))
+    hint = "which was not asked for; set KVFFI_INSTALL=cpu,cuda or `devices`";
+  return Concat("the model runs on ", DeviceName(device), ", ", hint);
+}
+
 // Why kvffi cannot serve the model; empty if it can.
-std::string Obstacle(ffi::PackedArgs args) {
+std::string Obstacle(ffi::PackedArgs args, const InstallSettings& settings) {
   if ((args.size() != 28 && args.size() != 29) || args[kSizes].cast<ffi::Shape>().size() < 5) {
     return "this TVM calls its constructor in a way that kvffi does not know; upgrade kvffi";
   }
   const DLDevice device = args[kScalar].cast<ffi::TensorView>().device();
-  if (!IsHost(device)) return Concat("the model runs on ", DeviceName(device), ", not on the CPU");
+  if (std::string obstacle = DeviceObstacle(device, settings); !obstacle.empty()) return obstacle;
   const auto kinds = args[kLayerKinds].cast<ffi::Shape>();
   const auto count = [&](LayerKind kind) { return std::count(kinds.begin(), kinds.end(), kind); };
   if (count(kLatent) == std::ssize(kinds)) return "";
@@ -148,6 +171,17 @@ Rope LocalRope(const CacheConfig& config) {
           MakeRotation(config.head_dim, config.rope.rotation->shape, 10000, 1, {})};
 }
 
+bool Declines(const std::string& obstacle) {
+  if (!obstacle.empty()) Warn("kvffi leaves a KV cache to TVM: ", obstacle);
+  return !obstacle.empty();
+}
+
+std::string RopeObstacleOnGpu(const CacheConfig& config) {
+  const auto& rotation = config.rope.rotation;
+  if (rotation == nullptr || !rotation->Frequencies(1).empty()) return "";
+  return "its RoPE does not turn each channel at a fixed frequency";
+}
+
 std::string Summary(const PagedKVCache& cache) {
   const CacheConfig& config = cache->config();
   const int64_t tokens = (config.num_pages - cache->tvm().hidden_pages) * config.page_size;
@@ -165,10 +199,7 @@ std::string Summary(const PagedKVCache& cache) {
 std::optional<PagedKVCache> CreateDropIn(ffi::PackedArgs args) {
   const std::optional<InstallSettings> settings = Installed();
   if (!settings) return std::nullopt;
-  if (const std::string obstacle = Obstacle(args); !obstacle.empty()) {
-    Warn("kvffi leaves a KV cache to TVM: ", obstacle);
-    return std::nullopt;
-  }
+  if (Declines(Obstacle(args, *settings))) return std::nullopt;
   const auto scalar = args[kScalar].cast<ffi::TensorView>();
   const auto sizes = args[kSizes].cast<ffi::Shape>();
   const bool has_layer_window = sizes.size() > 5;
@@ -193,10 +224,16 @@ std::optional<PagedKVCache> CreateDropIn(ffi::PackedArgs args) {
     tvm.hidden_pages = CeilDiv(tvm.prefill_chunk, config.page_size) + 3 * tvm.max_sequences;
     config.num_pages += 2 * tvm.max_sequences + tvm.hidden_pages;  // the first is TVM's allowance
   }
+  config.device = CheckDevice(scalar.device());
+  config.usual_sequences = tvm.max_sequences;
+  config.usual_step_tokens = std::min(tvm.prefill_chunk, config.num_pages * config.page_size);
   settings->storage.ApplyTo(config);
   config.Check();
+  const bool on_gpu = !IsHost(config.device);
+  if (on_gpu && Declines(CudaObstacle(config))) return std::nullopt;
 
   config.rope = ReadRope(args, config, tvm);
+  if (on_gpu && Declines(RopeObstacleOnGpu(config))) return std::nullopt;
   config.local_rope = LocalRope(config);
   PagedKVCache cache = MakeCache(config, tvm);
   if (!has_layer_window && !config.layer_windows.empty()) {

@@ -90,7 +90,7 @@ void SharedAttention(Cache cache, int64_t layer, double scale, TensorView q, Ten
                      TensorView v, TensorView out) {
   const int64_t tokens = TensorArg("q", q).Shape({kAnySize, kAnySize, kAnySize}).size(0);
   for (const TensorArg& rows : {TensorArg("current_k", k), TensorArg("current_v", v)}) {
-    rows.OnCpu().Type(cache->config().dtype);
+    rows.On(cache->config().device).Type(cache->config().dtype);
     rows.Shape({tokens, cache->config().num_kv_heads, cache->config().head_dim});
   }
   cache->CrossAttention({LocalLayer(cache, layer), scale, {"q", q}, {"out", out}},

@@ -57,10 +57,13 @@ ffi::Map<ffi::String, ffi::String> BuildInfo() {
   for (const Kernels* kernels : UsableKernels()) {
     usable += Concat(usable.empty() ? "" : " ", kernels->name);
   }
-  return {{"isa", ActiveKernels().name},
-          {"usable_isas", usable},
-          {"threads", std::to_string(NumThreads())},
-          {"cuda", cuda::Summary()}};
+  ffi::Map<ffi::String, ffi::String> facts = {{"isa", ActiveKernels().name},
+                                              {"usable_isas", usable},
+                                              {"threads", std::to_string(NumThreads())},
+                                              {"cuda", cuda::Summary()}};
+  int index = 0;
+  for (const std::string& gpu : cuda::DescribeGpus()) facts.Set(Concat("cuda:", index++), gpu);
+  return facts;
 }
 
 }  // namespace

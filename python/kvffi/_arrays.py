@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import sys
 from typing import Any, TypeAlias
@@ -16,6 +17,9 @@ Array: TypeAlias = Any
 
 DtypeLike: TypeAlias = Any
 """A type's name, or a NumPy, PyTorch or TVM dtype."""
+
+DeviceLike: TypeAlias = Any
+"""A device's name, or a PyTorch or TVM device."""
 
 
 class _WritableAlias:
@@ -38,6 +42,7 @@ class _VersionedHeader(ctypes.Structure):
     )
 
 
+_CUDA = 2  # DLPack's number for it
 _READ_ONLY = 1  # among those flags
 _VERSIONED = b"dltensor_versioned"
 _capsule_is = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
@@ -107,10 +112,32 @@ def from_bytes(data: bytes | bytearray | memoryview) -> Array:
     return readable("data", np.frombuffer(data, np.uint8))
 
 
+def copy_to(array: Array, device: DeviceLike) -> tvm_ffi.Tensor:
+    """A copy of a contiguous array."""
+    return result(_ffi.get("kvffi._copy_to")(readable("array", array), as_device(device)))
+
+
+def from_numpy(array: np.ndarray[Any, Any], device: tvm_ffi.Device) -> Array:
+    """The array itself for the CPU, and a copy for a GPU."""
+    return copy_to(array, device) if device.dlpack_device_type() == _CUDA else array
+
+
+def on_torch_stream(device: tvm_ffi.Device) -> contextlib.AbstractContextManager[object]:
+    """For a call with no tensor that could tell it PyTorch's stream. TVM's, if set, comes first."""
+    torch = sys.modules.get("torch")
+    in_use = torch and device.dlpack_device_type() == _CUDA and torch.cuda.is_initialized()
+    if not (torch and in_use) or tvm_ffi.get_raw_stream(device):
+        return contextlib.nullcontext()
+    return tvm_ffi.use_raw_stream(device, torch.cuda.current_stream(device.index).cuda_stream)
+
+
 def as_numpy(tensor: tvm_ffi.Tensor) -> np.ndarray[Any, Any]:
-    """A view of a CPU tensor. NumPy cannot import bfloat16, so that goes through uint16."""
+    """A view of a CPU tensor, or a copy of a GPU's."""
+    if tensor.__dlpack_device__()[0] == _CUDA:
+        tensor = copy_to(tensor, "cpu")
     if tensor.dtype != "bfloat16":
         return np.from_dlpack(tensor)
+    # NumPy cannot import bfloat16, so that goes through uint16.
     import ml_dtypes  # comes with TVM
 
     words = np.from_dlpack(_ffi.get("kvffi._reinterpret")(tensor, "uint16"))
@@ -124,7 +151,7 @@ def dtype_name(dtype: DtypeLike) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def as_device(device: tvm_ffi.Device | str | None) -> tvm_ffi.Device | None:
+def as_device(device: DeviceLike) -> tvm_ffi.Device | None:
     """A device from its name ("cpu", "cuda:1") or from PyTorch's kind."""
     if device is None or isinstance(device, tvm_ffi.Device):
         return device

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+from collections.abc import Iterable
 from types import TracebackType
 
 from . import _ffi
@@ -16,10 +17,11 @@ def load() -> None:
     """Runs at every `import tvm`: adds `tvm.contrib.vllm.*`, and hooks the cache functions."""
     _ffi.get("kvffi.register_with_tvm")()
     wanted = os.environ.get("KVFFI_INSTALL", "").strip().lower()
-    if wanted in ("1", "true", "yes", "on"):
-        _set_installed(None, None, None)
+    devices = ["cpu"] if wanted in ("1", "true", "yes", "on") else _names(wanted)
+    if devices and set(devices) <= {"cpu", "cuda"}:
+        _set_installed(None, None, None, devices)
     elif wanted not in ("", "0", "false", "no", "off"):
-        raise ValueError(f"KVFFI_INSTALL must be 1 or 0, but is {wanted!r}")
+        raise ValueError(f"KVFFI_INSTALL must be 1, 0 or devices, as cpu,cuda, but is {wanted!r}")
 
 
 def install(
@@ -27,8 +29,9 @@ def install(
     kv_dtype: StorageType = None,
     retrieval: Retrieval | None = None,
     layer_window: int | None = None,
+    devices: Iterable[str] = ("cpu",),
 ) -> contextlib.AbstractContextManager[None]:
-    """From now on, CPU models compiled with TVM's paged cache get a `kvffi.PagedKVCache`.
+    """From now on, models compiled with TVM's paged cache get a `kvffi.PagedKVCache`.
 
     Used in a `with` statement, this lasts to the end of the block.
 
@@ -36,9 +39,11 @@ def install(
         kv_dtype: As for `PagedKVCache`. It defaults to KVFFI_KV_DTYPE, if that is set.
         retrieval: As for `PagedKVCache`.
         layer_window: The window of a model's sliding layers, until the model or its host tells one.
+        devices: Whose models to take over: "cpu", "cuda" or both.
     """
     importlib.import_module("tvm")
-    return _Restore(_set_installed(kv_dtype, retrieval, layer_window))
+    names = _names(devices if isinstance(devices, str) else ",".join(map(str, devices)))
+    return _Restore(_set_installed(kv_dtype, retrieval, layer_window, names))
 
 
 def uninstall() -> None:
@@ -46,13 +51,17 @@ def uninstall() -> None:
     _ffi.get("kvffi.install")(None)
 
 
+def _names(text: str) -> list[str]:
+    return text.lower().replace(",", " ").split()
+
+
 def _set_installed(
-    kv_dtype: StorageType, retrieval: Retrieval | None, layer_window: int | None
+    kv_dtype: StorageType, retrieval: Retrieval | None, layer_window: int | None, devices: list[str]
 ) -> object:
     if kv_dtype is None:
         kv_dtype = os.environ.get("KVFFI_KV_DTYPE") or None
-    window = {"layer_window": maybe_integer("layer_window", layer_window)}
-    return _ffi.get("kvffi.install")(storage_options(kv_dtype, retrieval) | window)
+    options = {"layer_window": maybe_integer("layer_window", layer_window), "devices": devices}
+    return _ffi.get("kvffi.install")(storage_options(kv_dtype, retrieval) | options)
 
 
 class _Restore(contextlib.AbstractContextManager[None]):

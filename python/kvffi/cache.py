@@ -11,7 +11,17 @@ from typing import Any, NoReturn, TypeAlias
 import tvm_ffi
 
 from . import _ffi, _steps
-from ._arrays import Array, DtypeLike, dtype_name, readable, result, writable
+from ._arrays import (
+    Array,
+    DeviceLike,
+    DtypeLike,
+    as_device,
+    dtype_name,
+    on_torch_stream,
+    readable,
+    result,
+    writable,
+)
 from ._numbers import Integers, integer, integers, maybe_integer, maybe_integers
 from .settings import Retrieval, Rope, StorageType, rope_options, storage_options
 
@@ -44,7 +54,8 @@ class PagedKVCache(tvm_ffi.Object):
     raises changes nothing. Calls may come from several threads.
 
     Args:
-        max_tokens: The size of the pool, which all sequences share. Memory is taken as it fills.
+        max_tokens: The size of the pool, which all sequences share. A CPU takes its memory as it
+            fills, and a GPU at once.
         dtype: Of q, k, v and the output: float16, bfloat16 or float32.
         kv_dtype: How they are stored: `dtype`, another float type, "q8", "q4" or a (K, V) pair.
         model_id: Names the weights. Snapshots and stores check it.
@@ -52,6 +63,7 @@ class PagedKVCache(tvm_ffi.Object):
         layer_windows: For each layer, how many of the latest tokens a query sees, or None for all.
         latent_dim: For MLA: a token's value is the first `latent_dim` channels of its key.
         retrieval: Makes decoding read only the pages that matter.
+        device: Where the pool and all arrays are: "cpu", "cuda", "cuda:1" or a library's device.
     """
 
     def __init__(
@@ -70,6 +82,7 @@ class PagedKVCache(tvm_ffi.Object):
         layer_windows: Sequence[int | None] | None = None,
         latent_dim: int | None = None,
         retrieval: Retrieval | None = None,
+        device: DeviceLike = "cpu",
     ) -> None:
         if not isinstance(layer_windows, Iterable | None):
             raise TypeError(
@@ -88,6 +101,7 @@ class PagedKVCache(tvm_ffi.Object):
             "rope": rope_options(rope),
             "layer_windows": maybe_integers("layer_windows", windows),
             "latent_dim": maybe_integer("latent_dim", latent_dim),
+            "device": as_device(device),
             **storage_options(kv_dtype, retrieval),
         }
         _ffi.construct(self, "kvffi.cache.create", options)
@@ -103,6 +117,12 @@ class PagedKVCache(tvm_ffi.Object):
         """The sizes and types, for a cache that a model has created."""
         config = _ffi.get("kvffi.cache.config")(self)
         return {str(k): str(v) if isinstance(v, str) else v for k, v in config.items()}
+
+    @property
+    def device(self) -> tvm_ffi.Device:
+        """Where the pool is."""
+        device: tvm_ffi.Device = _ffi.get("kvffi.cache.device")(self)
+        return device
 
     @property
     def model_id(self) -> str:
@@ -267,7 +287,8 @@ class PagedKVCache(tvm_ffi.Object):
 
     def query_positions(self) -> tvm_ffi.Tensor:
         """The int32 position of each of the step's tokens, for a model that does its own RoPE."""
-        positions: tvm_ffi.Tensor = _ffi.get("kvffi.cache.query_positions")(self)
+        with on_torch_stream(self.device):
+            positions: tvm_ffi.Tensor = _ffi.get("kvffi.cache.query_positions")(self)
         return positions
 
     # What retrieval did for a sequence's last token

@@ -12,20 +12,12 @@ from reference import (
     fill,
     make_cache,
     normal,
+    poison,
     random_kv,
     rotate,
     stored,
     wide,
 )
-
-
-def poison(cache):
-    """Leaves NaN in every page of the pool."""
-    stats = cache.stats()
-    kv = random_kv(np.random.default_rng(0), cache, stats.total_pages * stats.page_size)
-    cache.add_sequence(-1)
-    cache.write(-1, *np.full_like(kv, np.nan))
-    cache.remove_sequence(-1)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

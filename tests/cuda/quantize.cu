@@ -1,11 +1,12 @@
-// Device code that uses the format's headers, to show that it can.
-#include "format/layer_shape.h"
+// The quantizer's arithmetic as device code, so that its instructions can be inspected.
 #include "format/quantizer.h"
 
-__global__ void QuantizeRecords(float* source, kvffi::Side side, int64_t dim, kvffi::Dtype type,
-                                kvffi::quantizer::Range* ranges, std::byte* records) {
-  const int64_t i = threadIdx.x;
-  kvffi::quantizer::Quantize(source + i * dim * kvffi::kTileTokens, side, dim, type,
-                             ranges + i * kvffi::NumScales(side, dim),
-                             records + i * kvffi::RecordBytes(type, side, dim));
+using namespace kvffi::quantizer;
+
+__global__ void QuantizeEntry(Range range, float levels, float* entry) {
+  kvffi::QuantUnits units = {0, OffsetUnit(range), 0};
+  const int16_t offset = Offset(range, units.offset);
+  const float step = Step(range, offset, units.offset, levels);
+  units.scale = ScaleUnit(step);
+  *entry = Grid(Scale(step, units.scale), offset, units, levels).Level(*entry);
 }

@@ -1,15 +1,16 @@
 """A build with CUDA and one without, each where CUDA cannot be used."""
 
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+import kvffi
 from kvffi import _ffi, vllm
 from native import CPP
+from reference import make_cache
 
 CUDA = _ffi.get("kvffi.build_info")()["cuda"]
 
@@ -37,6 +38,8 @@ def test_without_a_gpu_the_cpu_is_the_default_and_cuda_names_what_is_missing(mon
     missing = "built without CUDA.*KVFFI_CUDA=ON" if CUDA == "not built" else "driver|device|sm_"
     with pytest.raises(RuntimeError, match=missing):
         vllm.allocate_kv_cache(8, 1, 1, 16, 1, device="cuda")
+    with pytest.raises(RuntimeError, match=missing):
+        make_cache(device="cuda")
     monkeypatch.setenv("KVFFI_DEVICE", "cuda")
     with pytest.raises(RuntimeError, match=missing):
         vllm.allocate_kv_cache(8, 1, 1, 16, 1)
@@ -53,13 +56,19 @@ def test_an_unknown_default_device(monkeypatch, name):
 def test_other_kinds_of_device_are_refused():
     with pytest.raises(ValueError, match="kernels for cpu and cuda"):
         vllm.allocate_kv_cache(8, 1, 1, 16, 1, device="vulkan")
+    with pytest.raises(ValueError, match="must be cpu or cuda"):
+        make_cache(device="vulkan")
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_device_code_can_include_the_format(tmp_path):
+def test_no_fused_product_makes_the_quantizer_round_otherwise_than_the_cpus(tmp_path):
     source = Path(__file__).parent / "quantize.cu"
     options = ["-std=c++20", "--Werror=all-warnings", f"-I{CPP}", "-arch=sm_80", "--ptx"]
     subprocess.run(["nvcc", *options, source, "-o", tmp_path / "ptx"], check=True)
-    # A fused product would round otherwise than the CPU's. Only the test for NaN may have one.
-    fused = re.findall(r"fma\.rn\.f32.*", (tmp_path / "ptx").read_text())
-    assert all("0f00000000" in line for line in fused), fused
+    assert "fma" not in (tmp_path / "ptx").read_text()
+
+
+@pytest.mark.parametrize("devices", [(), "gpu", ["cpu", "cuda:1"]])
+def test_install_refuses_other_devices(devices):
+    with pytest.raises(ValueError, match="devices m"):
+        kvffi.install(devices=devices)

@@ -1,54 +1,67 @@
-"""Runs the GPU's tests with no GPU: the CUDA code is built for the CPU, on emulator/.
+"""Runs the GPU's tests with no GPU, on the emulator."""
 
-The result is preloaded, and so takes the place of the library's own CUDA part, if that has one.
-"""
-
-import os
+import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
-SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+import emulation
+
+pytestmark = pytest.mark.skipif(
+    not shutil.which("g++"), reason="the emulator needs g++ 12 or later"
+)
 
 
-def gcc(*arguments):
-    flags = ["-std=c++20", "-O1", "-g1", "-fPIC", "-Wall", "-Wno-unknown-pragmas", "-Werror"]
-    command = ["g++", *flags, f"-I{HERE / 'emulator'}", f"-I{ROOT / 'cpp'}", *arguments]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+@pytest.fixture(scope="module")
+def emulator(tmp_path_factory):
+    return emulation.build(tmp_path_factory.mktemp("emulator"))
 
 
-def build_emulator(folder):
-    kernels, library = folder / "kernels.o", folder / "emulator.so"
-    gcc(
-        *SANITIZE,
-        "-fno-strict-aliasing",
-        "-xc++",
-        "-c",
-        ROOT / "cpp/backend/cuda/api.cu",
-        "-o",
-        kernels,
+@pytest.mark.parametrize("folder", ["backends", "cuda"])
+def test_on_the_emulator(emulator, folder):
+    # With pytest's usual capture, the emulator's last words would die with the process.
+    options = ["-qx", "--capture=sys", "-pno:cacheprovider", "-m", "gpu and not hardware"]
+    command = [sys.executable, "-m", "pytest", *options, emulation.EMULATOR.parents[1] / folder]
+    result = subprocess.run(
+        command, env=emulation.environment(emulator), capture_output=True, text=True
     )
-    sources = HERE.glob("emulator/*.cc")
-    gcc("-shared", "-fcf-protection=none", kernels, *sources, "-lasan", "-lubsan", "-o", library)
-    return library
-
-
-@pytest.mark.skipif(shutil.which("g++") is None, reason="the emulator needs g++ 12 or later")
-def test_on_the_emulator(tmp_path):
-    environment = os.environ | {
-        "LD_PRELOAD": f"{gcc('-print-file-name=libasan.so')} {build_emulator(tmp_path)}",
-        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
-        "KVFFI_DEVICE": "",
-    }
-    files = [HERE / f"test_{name}.py" for name in ("kernels", "runtime", "objects")]
-    # With pytest's usual capture, a sanitizer's report would die with the process.
-    command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-pno:cacheprovider", *files]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     print(result.stdout, result.stderr)
     assert result.returncode == 0
     assert "skipped" not in result.stdout
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    return emulation.build(
+        tmp_path_factory.mktemp("faults"), [emulation.EMULATOR.parent / "faults.cu"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "outcome"),
+    list(
+        enumerate(
+            [
+                "right",
+                "race for shared memory",
+                "wrong|race",
+                "leaves this GPU's allocations",
+                "leaves shared memory",
+                "misaligned address",
+                "leaves this GPU's allocations",
+                "not every thread|race",
+                "Segmentation fault",
+                "wrong",
+            ]
+        )
+    ),
+)
+def test_the_emulator_notices_each_fault(faults, kind, outcome):
+    call = f"ctypes.CDLL(sys.argv[1]).RunFault({kind})"
+    program = f"import ctypes, sys; print(['wrong', 'right'][{call} & 1])"
+    result = subprocess.run(
+        [sys.executable, "-Xfaulthandler", "-c", program, faults], capture_output=True, text=True
+    )
+    assert re.search(outcome, result.stdout + result.stderr)

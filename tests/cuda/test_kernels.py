@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gpu import Remote, get, put, scratch_for, view
 from kvffi import vllm
 from reference import assert_close, normal, to_numpy, wide
 
@@ -17,7 +18,6 @@ from ..vllm.test_cpu import (  # noqa: F401  (pytest collects them here too)
     test_layout_is_vllms,
     test_strided_views_and_wide_indices,
 )
-from .gpu import Remote, get, put, scratch_for, view
 
 pytestmark = pytest.mark.gpu
 

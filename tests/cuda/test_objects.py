@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import kvffi
-
-from .gpu import get, put
+from gpu import get, put
 
 pytestmark = pytest.mark.gpu
 

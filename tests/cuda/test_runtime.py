@@ -1,25 +1,17 @@
 """What kvffi asks of CUDA's runtime, which only the emulator can tell."""
 
-import ctypes
-
 import numpy as np
 import pytest
 import tvm_ffi
 
+import emulation
+from emulation import take_calls
+from gpu import copy_to, get, put, scratch_for
 from kvffi import _ffi, vllm
 
 from ..vllm.test_cpu import Batch
-from .gpu import copy_to, get, put, scratch_for
 
-PROCESS = ctypes.CDLL(None)
-pytestmark = pytest.mark.skipif(
-    not hasattr(PROCESS, "TakeCalls"), reason="test_emulated.py runs this on the emulator"
-)
-
-
-def take_calls():
-    PROCESS.TakeCalls.restype = ctypes.c_char_p
-    return PROCESS.TakeCalls().decode().splitlines()
+pytestmark = emulation.MARKS
 
 
 def default_device():
@@ -82,15 +74,11 @@ def test_the_default_device(monkeypatch, variable, device):
     ],
 )
 def test_what_is_missing_is_named(setting, value, message):
-    variable = ctypes.c_int.in_dll(PROCESS, f"emulated_{setting}")
-    usual, variable.value = variable.value, value
-    try:
+    with emulation.setting(setting, value):
         assert message in _ffi.get("kvffi.build_info")()["cuda"]
         assert default_device() == "cpu:0"
         with pytest.raises(RuntimeError, match=message):
             vllm.allocate_kv_cache(8, 1, 1, 16, 1, device="cuda")
-    finally:
-        variable.value = usual
 
 
 def test_a_gpu_that_is_not_there():

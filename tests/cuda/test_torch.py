@@ -2,20 +2,25 @@
 
 import pytest
 
+from gpu import scratch_for
 from kvffi import vllm
-from reference import assert_close
+from reference import assert_close, attention, make_cache, normal
 
 from ..vllm.test_cpu import Batch
-from .gpu import scratch_for
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.hardware]
+
+
+def cuda_torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    return torch
 
 
 def test_a_graph_captures_a_step_and_replays_it_with_new_lengths(rng):
     """Capture fails if a call allocates, waits or leaves the capturing stream."""
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of PyTorch")
+    torch = cuda_torch()
 
     def put(array):
         return array if isinstance(array, int) else torch.from_dlpack(array).cuda()
@@ -35,3 +40,18 @@ def test_a_graph_captures_a_step_and_replays_it_with_new_lengths(rng):
         graph.replay()
         batch.kv[0] = batch.kv[0][:, :length]
         assert_close(arguments["out"].cpu().numpy(), batch.expected())
+
+
+def test_a_cache_follows_pytorchs_stream(rng):
+    torch = cuda_torch()
+    cache = make_cache(num_layers=1, device=torch.device("cuda"))
+    arrays = [normal(rng, (70, heads, 32)) for heads in (4, 2, 2)]
+    cache.add_sequence(0)
+    with torch.cuda.stream(torch.cuda.Stream()), cache.forward([0], [70]):
+        q, k, v = (torch.from_numpy(x).cuda() for x in arrays)
+        late = torch.zeros_like(q)
+        torch.cuda._sleep(10**8)  # work on any other stream would find zeros
+        late += q
+        out = torch.from_dlpack(cache.attention(0, late, k, v)).cpu()
+        assert torch.from_dlpack(cache.query_positions()).tolist() == list(range(70))
+    assert_close(out.numpy(), attention(*arrays))

@@ -330,6 +330,7 @@ OTHERS = {
     "_builtin.kv_cache_disagg_mark_send": World.invited,
     "_bytes_per_token": lambda w: (2, 2, 32, "q8", "q4"),
     "_choose_isa": lambda w: (str(get("kvffi.build_info")()["isa"]),),
+    "cache.device": lambda w: (w.cache,),
     "_copy_to": lambda w: (Free(w.q), CPU),
     "_reinterpret": lambda w: (Free(w.q), tvm_ffi.dtype("bfloat16")),
     "_manager.content": MANAGER["query"],

@@ -7,6 +7,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "backend/backend.h"
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/schedule.h"
 #include "support/memory.h"
@@ -215,8 +216,8 @@ void WeighKeys(const AttentionJob& job, const KeySource& source,
   });
 }
 
-void MergeResults(HeadRows out, float* lse, HeadRows other, const float* other_lse, int64_t tokens,
-                  int64_t heads, int64_t dim) {
+void MergeOnCpu(const MergeArgs& args) {
+  const auto& [out, lse, other, other_lse, tokens, heads, dim] = args;
   const Kernels& kernels = ActiveKernels();
   ParallelRanges(tokens * heads, 512, [&](int64_t begin, int64_t end) {
     std::array<float, kMaxDim> mine{};

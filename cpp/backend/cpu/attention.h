@@ -100,8 +100,4 @@ struct TileWeights {
 void WeighKeys(const AttentionJob& job, const KeySource& source,
                const std::function<void(const TileWeights&)>& report);
 
-// Makes (out, lse) the attention over the keys of both results. Log-sums are [token, head].
-void MergeResults(HeadRows out, float* lse, HeadRows other, const float* other_lse, int64_t tokens,
-                  int64_t heads, int64_t dim);
-
 }  // namespace kvffi

@@ -9,6 +9,9 @@
 namespace kvffi {
 namespace {
 
+// More than this goes back to the system when the step ends.
+constexpr int64_t kKeptStagingBytes = int64_t{16} << 20;
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const CacheConfig& config)
@@ -20,7 +23,6 @@ class CpuBackend final : public Backend {
     if (config.retrieval) retriever_.emplace(config, *config.retrieval);
   }
 
-  DLDevice device() const override { return {kDLCPU, 0}; }
   const char* kernels() const override { return ActiveKernels().name; }
 
   void ReserveOpenBuffers(int32_t group, int64_t count) override {
@@ -31,7 +33,7 @@ class CpuBackend final : public Backend {
   void Apply(std::span<const PageEdit> edits) noexcept override {
     for (size_t begin = 0, end = 0; begin < edits.size(); begin = end) {
       const PageEdit& first = edits[end++];
-      // // Consecutive seals go together, so that the threads have more to share. Retrieval ignores
+      // Consecutive seals go together, so that the threads have more to share. Retrieval ignores
       // them.
       while (first.kind == PageEdit::kSeal && end < edits.size() && edits[end].kind == first.kind &&
              edits[end].group == first.group) {
@@ -50,7 +52,9 @@ class CpuBackend final : public Backend {
     plan_ = &plan;
     rope_.ForgetStep();
     local_rope_.ForgetStep();
-    staging_.BeginStep(plan.num_whole_tiles);
+    if (const int64_t bytes = staging_.BeginStep(plan.num_whole_tiles); bytes > 0) {
+      staging_.Place(staged_memory_.Get<std::byte>(bytes));
+    }
     spans_.clear();
     for (const SequencePlan& seq : plan.sequences) {
       spans_.push_back({.first_token = seq.first_token,
@@ -62,7 +66,20 @@ class CpuBackend final : public Backend {
     }
   }
 
+  void CopyPositions(int32_t* target) override { std::ranges::copy(plan_->positions, target); }
+
   void Append(int64_t layer, HeadRows k, HeadRows v) override { Append(layer, k, v, {}); }
+
+  void WriteZeros(int64_t layer) override {
+    static std::array<std::byte, kMaxDim * sizeof(float)> zeros{};
+    const LayerShape& shape = config_.shape(layer);
+    for (const SequencePlan& seq : plan_->sequences) {
+      for (const Side side : shape.stored_sides()) {
+        Write({seq.tables[config_.places[layer].group], layer, seq.first_index, seq.length()}, side,
+              {zeros.data(), 0, 0, shape.dtype});
+      }
+    }
+  }
 
   void AppendAndAttend(const AttentionArgs& args, HeadRows k, HeadRows v) override {
     AttentionJob job = JobFor(args, config_.shape(args.layer));
@@ -92,12 +109,12 @@ class CpuBackend final : public Backend {
 
   void KeepStep() override {
     if (retriever_) retriever_->KeepStep();
-    staging_.EndStep();
+    staged_memory_.FreeIfOver(kKeptStagingBytes);
   }
 
   void DropStep() noexcept override {
     if (retriever_) retriever_->DropStep();
-    staging_.EndStep();
+    staged_memory_.FreeIfOver(kKeptStagingBytes);
   }
 
   void Read(const TokenRange& range, Side side, HeadRows rows) const override {
@@ -147,7 +164,8 @@ class CpuBackend final : public Backend {
     range.table.ForEachRun(range.begin, range.end, [&](const Run& run) {
       for (int64_t head = 0; head < shape.num_kv_heads; ++head, offset += size) {
         PrefetchAfter(run, tiles, range, side, head);
-        visit(tiles.Find(range.table.Locate(run.tile), head).lanes(side, shape.head_dim), offset);
+        visit(LanesOf(tiles.Find(range.table.Locate(run.tile), head), side, shape.head_dim),
+              offset);
       }
     });
   }
@@ -177,7 +195,7 @@ class CpuBackend final : public Backend {
     const LayerTiles tiles = TilesOf(layer);
     const LayerShape& shape = tiles.shape();
     const StagedTiles* staged = staging_.ForAppend(layer);
-    // // Short appends go to the threads 8 sequences at a time. Long ones make one task, so that
+    // Short appends go to the threads 8 sequences at a time. Long ones make one task, so that
     // ForEachChunk can spread their tokens.
     const auto count = std::ssize(spans_);
     const int64_t grain = plan_->num_tokens() < kTileTokens * count ? 8 : count;
@@ -217,6 +235,7 @@ class CpuBackend final : public Backend {
   const StepPlan* plan_ = nullptr;
   std::vector<QuerySpan> spans_;
   Staging staging_;
+  Scratch staged_memory_;
 };
 
 }  // namespace

@@ -50,9 +50,9 @@ PackedKeys::PackedKeys(std::span<const QuerySpan> spans, const UnstoredKeys& key
       const Records records = Find(span, token / kTileTokens, head);
       const int64_t lanes = std::min(kTileTokens, span.num_tokens - token);
       WriteLanes(ActiveKernels(), keys.k.tokens(span.first_token + token, head),
-                 records.lanes(Side::kKey, keys.k_dim, 0, lanes));
+                 LanesOf(records, Side::kKey, keys.k_dim, 0, lanes));
       WriteLanes(ActiveKernels(), keys.v.tokens(span.first_token + token, head),
-                 records.lanes(Side::kValue, keys.v_dim, 0, lanes));
+                 LanesOf(records, Side::kValue, keys.v_dim, 0, lanes));
     }
   });
 }

@@ -4,8 +4,9 @@
 #include <span>
 
 #include "backend/backend.h"
-#include "backend/cpu/staging.h"
+#include "backend/cpu/tile_store.h"
 #include "backend/cpu/tile_stream.h"
+#include "backend/staging.h"
 
 namespace kvffi {
 

@@ -1,4 +1,5 @@
-// format/quantizer.h, compiled once, for no particular instruction set.
+// Makes quantized records as format/quantizer.h says. It is built for no particular instruction
+// set.
 #pragma once
 
 #include "format/tile.h"

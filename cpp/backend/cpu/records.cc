@@ -22,7 +22,7 @@ void CopyLane(const RecordLanes& record, int64_t lane, std::byte* row, int64_t f
   const int64_t dim = record.dim;
   const bool keys = record.side == Side::kKey;
   const auto entry = [&](int64_t d) {
-    return keys ? d * 16 + lane : (d / 16 * 16 + lane) * 16 + d % 16;
+    return EntryIndex(record.side, static_cast<int>(lane), static_cast<int>(d));
   };
   int64_t d = first;
   if (keys) {

@@ -3,26 +3,9 @@
 #include <cstring>
 
 #include "backend/cpu/dispatch.h"
-#include "support/error.h"
 #include "support/threads.h"
 
 namespace kvffi {
-
-TileStore::TileStore(const LayerGroup& group, int64_t page_size)
-    : shape_(group.shape),
-      page_size_(page_size),
-      num_pairs_(group.num_layers * shape_.num_kv_heads),
-      pool_layout_(shape_, shape_.storage, group.num_layers),
-      open_layout_(shape_, {shape_.dtype, shape_.dtype}, group.num_layers),
-      pool_(CheckedProduct(
-          {CeilDiv(group.num_pages * page_size, kTileTokens), pool_layout_.tile_bytes})) {}
-
-void TileStore::ReserveOpenBuffers(int64_t count) {
-  for (; num_segments_ <= SegmentOf(count); ++num_segments_) {
-    segments_[num_segments_] =
-        LazyBuffer(CheckedProduct({int64_t{1} << num_segments_, open_layout_.tile_bytes}));
-  }
-}
 
 void TileStore::Apply(std::span<const PageEdit> edits) const {
   const auto& [kind, group, source, target] = edits.front();
@@ -52,8 +35,8 @@ void TileStore::Convert(std::span<const PageEdit> edits, int64_t grain) const {
       const Records source = Find(edits[i / num_pairs_].source, i % num_pairs_);
       const Records target = Find(edits[i / num_pairs_].target, i % num_pairs_);
       for (const Side side : shape_.stored_sides()) {
-        ConvertRecord(ActiveKernels(), source.lanes(side, shape_.head_dim), target.format.of(side),
-                      target.data(side));
+        ConvertRecord(ActiveKernels(), LanesOf(source, side, shape_.head_dim),
+                      target.format.of(side), target.data(side));
       }
     }
   });
@@ -66,7 +49,7 @@ void TileStore::MoveToken(int64_t source, int64_t target) const {
     for (const Side side : shape_.stored_sides()) {
       const auto lane = [&](int64_t slot) {
         const int64_t at = slot & (kTileTokens - 1);  // an open buffer's slots are negative
-        return Find((slot - at) / kTileTokens, pair).lanes(side, shape_.head_dim, at, at + 1);
+        return LanesOf(Find((slot - at) / kTileTokens, pair), side, shape_.head_dim, at, at + 1);
       };
       const TokenRows rows = {reinterpret_cast<std::byte*>(row.data()), 0, lane(source).type};
       ReadLanes(kernels, lane(source), rows, shape_.head_dim);

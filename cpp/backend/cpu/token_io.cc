@@ -45,7 +45,7 @@ void WriteTokens(const LayerTiles& tiles, const TokenRange& range, Side side, He
     for (int64_t head = 0; head < shape.num_kv_heads; ++head) {
       PrefetchAfter(run, tiles, range, side, head);
       const RecordLanes stored =
-          tiles.Find(tile, head).lanes(side, shape.head_dim, run.begin, run.end);
+          LanesOf(tiles.Find(tile, head), side, shape.head_dim, run.begin, run.end);
       // A sealed tile goes through the cache's dtype first, so that it is stored exactly as if it
       // had been open.
       RecordLanes target = stored;
@@ -72,15 +72,13 @@ void ReadTokens(const LayerTiles& tiles, const TokenRange& range, Side side, Hea
   const Kernels& kernels = ActiveKernels();
   const int64_t dim = side == Side::kValue ? shape.v_dim() : shape.head_dim;
   if (shape.latent()) side = Side::kKey;
-  const int64_t last_tile = (table.length + table.gap) / kTileTokens * kTileTokens;  // as an offset
   table.ForEachRun(range.begin, range.end, [&](const Run& run) {
-    const bool partial = table.Offset(run.index) >= last_tile;
-    const TileId tile = partial ? table.LocateUnsealed(run.tile) : table.Locate(run.tile);
+    const TileId tile = table.LocateToRead(run);
     for (int64_t head = 0; head < shape.num_kv_heads; ++head) {
       PrefetchAfter(run, tiles, range, side, head);
       const auto kept = staged != nullptr ? staged->Find(*range.step, run, head) : std::nullopt;
       const Records records = kept ? *kept : tiles.Find(tile, head);
-      ReadLanes(kernels, records.lanes(side, shape.head_dim, run.begin, run.end),
+      ReadLanes(kernels, LanesOf(records, side, shape.head_dim, run.begin, run.end),
                 rows.tokens(run.index - range.begin, head), dim);
     }
   });

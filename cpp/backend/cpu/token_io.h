@@ -3,8 +3,8 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/attention.h"
-#include "backend/cpu/staging.h"
-#include "support/threads.h"
+#include "backend/cpu/tile_store.h"
+#include "backend/staging.h"
 
 namespace kvffi {
 
@@ -20,18 +20,11 @@ void WriteTokens(const LayerTiles& tiles, const TokenRange& range, Side side, He
 void ReadTokens(const LayerTiles& tiles, const TokenRange& range, Side side, HeadRows rows,
                 const StagedTiles* staged = nullptr);
 
-// Calls body(chunk, its first row) on all threads, over chunks of a range that share no tile.
+// TokenRange::ForEachChunk, with chunks that are worth a thread.
 template <typename Body>
 void ForEachChunk(const LayerShape& shape, const TokenRange& range, const Body& body) {
   const int64_t width = shape.num_kv_heads * shape.head_dim;
-  const int64_t grain = RoundUp(CeilDiv(int64_t{1} << 15, width), kTileTokens);
-  if (range.end - range.begin <= grain) return body(range, 0);
-  const int64_t origin = range.begin - range.table.Offset(range.begin) % kTileTokens;
-  ParallelRanges(range.end - origin, grain, [&](int64_t begin, int64_t end) {
-    begin = std::max(range.begin, origin + begin);
-    body(TokenRange{range.table, range.layer, begin, origin + end, range.step},
-         begin - range.begin);
-  });
+  range.ForEachChunk(RoundUp(CeilDiv(int64_t{1} << 15, width), kTileTokens), body);
 }
 
 }  // namespace kvffi

@@ -1,7 +1,12 @@
-set(KVFFI_CUDA_ARCHITECTURES "80-real;90" CACHE STRING
+set(usual_architectures "80-real;90-real;100")
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)  # the first to know sm_100
+  set(usual_architectures "80-real;90")
+endif()
+set(KVFFI_CUDA_ARCHITECTURES "${usual_architectures}" CACHE STRING
   "GPUs to build for; one without -real also gets PTX, which later GPUs can run")
 
-add_library(kvffi_cuda OBJECT api.cu)
+file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cu)
+add_library(kvffi_cuda OBJECT api.cu ${kernels})
 target_include_directories(kvffi_cuda PRIVATE ../..)
 set_target_properties(kvffi_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
 # CMake asks for those of the library too, which was made before CUDA was enabled.

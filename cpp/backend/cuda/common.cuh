@@ -1,49 +1,59 @@
-// Element types, addresses in the vLLM layout, and launching.
+// What all kernels share: element types, warps, shared memory and launching.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include "backend/cuda/jobs.h"
 #include "support/cuda_api.h"
+#include "support/numbers.h"
 
 #define KVFFI_DEVICE __device__ __forceinline__
+
+extern __shared__ float4 kvffi_shared_memory[];
 
 namespace kvffi::cuda {
 
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
-constexpr int kOctet = 8;              // the elements in one 16-byte load
 constexpr uint16_t kNanBits = 0x7FFF;  // in float16 and in bfloat16
+constexpr float kNoScore = -3e38F;     // finite, so that a masked score less this is minus infinity
+constexpr float kLog2E = 1.44269504F;
 
 struct Float16 {
+  static constexpr Dtype kType = Dtype::kFloat16;
+  static constexpr uint32_t kOnes = 0x3C003C00;  // a pair
+
   static KVFFI_DEVICE float Widen(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
   static KVFFI_DEVICE uint16_t Narrow(float x) { return __half_as_ushort(__float2half_rn(x)); }
 };
 
 struct BFloat16 {
+  static constexpr Dtype kType = Dtype::kBFloat16;
+  static constexpr uint32_t kOnes = 0x3F803F80;
+
   static KVFFI_DEVICE float Widen(uint16_t bits) { return __uint_as_float(uint32_t{bits} << 16); }
   static KVFFI_DEVICE uint16_t Narrow(float x) {
     return __bfloat16_as_ushort(__float2bfloat16_rn(x));
   }
 };
 
-__host__ KVFFI_DEVICE constexpr int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+// The same, for code that is not worth compiling for each of the two.
+KVFFI_DEVICE float Widen(Dtype type, uint16_t bits) {
+  return type == Dtype::kFloat16 ? Float16::Widen(bits) : BFloat16::Widen(bits);
+}
+KVFFI_DEVICE uint16_t Narrow(Dtype type, float x) {
+  return type == Dtype::kFloat16 ? Float16::Narrow(x) : BFloat16::Narrow(x);
+}
+
 __host__ KVFFI_DEVICE constexpr int64_t Lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 
-KVFFI_DEVICE int64_t IndexAt(Indices indices, int64_t at) {
-  return indices.wide ? static_cast<const int64_t*>(indices.data)[at]
-                      : static_cast<const int32_t*>(indices.data)[at];
-}
+KVFFI_DEVICE int Lane() { return threadIdx.x % kWarpSize; }
+KVFFI_DEVICE int Warp() { return threadIdx.x / kWarpSize; }
 
-KVFFI_DEVICE uint16_t* RowAt(Rows rows, int64_t token, int64_t head) {
-  return rows.data + token * rows.token_stride + head * rows.head_stride;
-}
-
-// Where one head of one block starts, in either cache.
-KVFFI_DEVICE int64_t HeadStart(const Pages& pages, int64_t block, int64_t head) {
-  return (block * pages.num_heads + head) * pages.head_size * pages.block_size;
+template <typename T>
+KVFFI_DEVICE T* SharedAt(int offset) {
+  return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(kvffi_shared_memory) + offset);
 }
 
 template <typename Job>

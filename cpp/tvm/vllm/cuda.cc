@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backend/cuda/jobs.h"
+#include "backend/cuda/vllm/jobs.h"
 #include "format/type_names.h"
 #include "tvm/vllm/backend.h"
 
@@ -15,11 +15,11 @@ using cuda::Api;
 
 uint16_t* Elements(std::byte* data) { return reinterpret_cast<uint16_t*>(data); }
 
-cuda::Rows RowsOf(const HeadRows& rows) {
+cuda::vllm::Rows RowsOf(const HeadRows& rows) {
   return {Elements(rows.data), rows.token_stride / 2, rows.head_stride / 2};
 }
 
-cuda::Indices IndicesOf(const TensorArg& indices) {
+cuda::vllm::Indices IndicesOf(const TensorArg& indices) {
   return {indices.data(), indices.element_bytes() == 8};
 }
 
@@ -28,7 +28,7 @@ void CheckType(Dtype type) {
   Fail(Error::kType, "a cache on a CUDA device must be float16 or bfloat16, not ", DtypeName(type));
 }
 
-cuda::Pages PagesOf(const Cache& cache) {
+cuda::vllm::Pages PagesOf(const Cache& cache) {
   CheckType(cache.type);
   for (const std::byte* data : {cache.keys, cache.values}) {
     if (reinterpret_cast<uintptr_t>(data) % 16 == 0) continue;
@@ -44,7 +44,7 @@ cuda::Pages PagesOf(const Cache& cache) {
 
 template <auto kKernel>
 void CopyTokens(const Transfer& transfer) {
-  const cuda::TokenCopy job = {
+  const cuda::vllm::TokenCopy job = {
       PagesOf(transfer.cache), RowsOf(transfer.keys), RowsOf(transfer.values),
       IndicesOf(transfer.slots),
       CheckRange("the number of tokens", transfer.slots.size(0), 0, INT32_MAX)};
@@ -61,10 +61,10 @@ int TakeBatch(const std::vector<Item>& items, size_t first, Item (&batch)[kSize]
 }
 
 void CopyBlocks(const BlockCopies& copies) {
-  using Job = cuda::BlockCopy;
+  using Job = cuda::vllm::BlockCopy;
   std::vector<Job::Cache> caches;
   for (const Cache& layer : copies.layers) {
-    const cuda::Pages pages = PagesOf(layer);
+    const cuda::vllm::Pages pages = PagesOf(layer);
     caches.push_back({pages.keys, layer.num_heads * layer.head_bytes()});
     caches.push_back({pages.values, layer.num_heads * layer.head_bytes()});
   }
@@ -78,7 +78,7 @@ void CopyBlocks(const BlockCopies& copies) {
     job.num_caches = TakeBatch(caches, cache, job.caches);
     for (size_t pair = 0; pair < pairs.size(); pair += Job::kMaxPairs) {
       job.num_pairs = TakeBatch(pairs, pair, job.pairs);
-      gpu.Queue(&Api::copy_blocks, job);
+      gpu.Queue(&Api::vllm_copy_blocks, job);
     }
   }
 }
@@ -88,31 +88,32 @@ void Attend(const Decode& decode, const Partitions* scratch) {
   const TensorArg& tables = decode.block_tables;
   CheckRange("the number of sequences times heads",
              CheckedProduct({decode.num_seqs, decode.num_query_heads}), 0, INT32_MAX);
-  cuda::Attention job = {.pages = PagesOf(cache),
-                         .bfloat16 = cache.type == Dtype::kBFloat16,
-                         .num_seqs = decode.num_seqs,
-                         .group = decode.num_query_heads / cache.num_heads,
-                         .query = RowsOf(decode.query),
-                         .out = RowsOf(decode.out),
-                         .tables = IndicesOf(tables),
-                         .table_stride = tables.stride(0),
-                         .lengths = IndicesOf(decode.context_lens),
-                         .max_length = std::min(decode.max_context_len,
-                                                CheckedProduct({tables.size(1), cache.block_size})),
-                         .parts = {}};
+  cuda::vllm::Attention job = {
+      .pages = PagesOf(cache),
+      .bfloat16 = cache.type == Dtype::kBFloat16,
+      .num_seqs = decode.num_seqs,
+      .group = decode.num_query_heads / cache.num_heads,
+      .query = RowsOf(decode.query),
+      .out = RowsOf(decode.out),
+      .tables = IndicesOf(tables),
+      .table_stride = tables.stride(0),
+      .lengths = IndicesOf(decode.context_lens),
+      .max_length =
+          std::min(decode.max_context_len, CheckedProduct({tables.size(1), cache.block_size})),
+      .parts = {}};
   if (scratch != nullptr) {
     job.parts = {scratch->exp_sums, scratch->max_logits, Elements(scratch->tmp_out),
                  scratch->count};
   }
   const cuda::Scope gpu(cache.device);
-  if (job.num_seqs > 0) gpu.Queue(&Api::attend, job);
+  if (job.num_seqs > 0) gpu.Queue(&Api::vllm_attend, job);
 }
 
 }  // namespace
 
 const Backend& CudaBackend() {
-  static constexpr Backend kBackend = {CheckType, CopyTokens<&Api::write_tokens>,
-                                       CopyTokens<&Api::read_tokens>, CopyBlocks, Attend};
+  static constexpr Backend kBackend = {CheckType, CopyTokens<&Api::vllm_write>,
+                                       CopyTokens<&Api::vllm_read>, CopyBlocks, Attend};
   return kBackend;
 }
 

@@ -41,15 +41,6 @@ DLDevice DefaultDevice() {
   Fail(Error::kValue, "KVFFI_DEVICE must be cpu, cuda or cuda:N, but is ", Quote(variable));
 }
 
-// For the Python wrappers, whose lists of indices have to join the cache on its device.
-Tensor CopyTo(TensorView source, DLDevice device) {
-  const TensorArg from = TensorArg("source", source).Contiguous();
-  Tensor copy = EmptyTensorOn(source.shape(), source.dtype(), device);
-  CopyBytes(copy.data_ptr(), device, from.data(), source.device(),
-            TensorBytes(source.shape(), source.dtype()));
-  return copy;
-}
-
 ffi::Array<Tensor> AllocateOn(int64_t head_size, int64_t num_layers, int64_t num_heads,
                               int64_t block_size, int64_t num_blocks, const std::string& dtype,
                               ffi::Optional<DLDevice> chosen_device) {
@@ -127,7 +118,6 @@ void AttentionV2(TensorView query, TensorView key_cache, TensorView value_cache,
 
 TVM_FFI_STATIC_INIT_BLOCK() {
   GlobalDef()
-      .def("kvffi._copy_to", CopyTo)
       .def("kvffi.vllm.allocate_kv_cache", Allocate)
       .def("kvffi.vllm.allocate_kv_cache_on", AllocateOn)
       .def("kvffi.vllm.reshape_and_cache", ReshapeAndCache)

@@ -38,6 +38,13 @@ def kv_dtype(text: str) -> str | tuple[str, str]:
     return str(names[0]) if len(names) == 1 else (names[0], names[1])
 
 
+def device(text: str) -> str:
+    """An argument type for a device."""
+    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", name := text.strip().lower()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
+    return name
+
+
 def size(text: str) -> int:
     """An argument type for a number of bytes."""
     pattern = r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)(b?)\s*"

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _options.add_model(parser)
     _options.add_sampling(parser)
     _options.add_threads(parser)
+    add("--device", type=_options.device, default="cpu", help="cpu, cuda or cuda:N (%(default)s)")
     add("--cache", type=str.lower, choices=("kvffi", "tvm"), default="kvffi", help="whose cache")
     add("--kv-dtype", type=_options.kv_dtype, metavar="TYPE", help="float16, q8, q4 or as q8,q4")
     add("--budget", type=number(1), metavar="TOKENS", help="how much each new token reads")
@@ -51,6 +52,8 @@ def _check_options(arguments: argparse.Namespace) -> None:
         raise ValueError("--processes starts the workers and --listen waits for them; choose one")
     if (arguments.processes or arguments.listen) and arguments.shards * arguments.stages == 1:
         raise ValueError("--processes and --listen need --shards or --stages")
+    if arguments.device != "cpu" and (arguments.shards * arguments.stages > 1 or arguments.budget):
+        raise ValueError("--shards, --stages and --budget work only with --device cpu")
     if arguments.draft is None and (arguments.draft_length or arguments.draft_width):
         raise ValueError("--draft-length and --draft-width need --draft")
     if arguments.draft is not None and arguments.budget is not None:
@@ -94,7 +97,9 @@ def _speculator(arguments: argparse.Namespace, model: Model) -> Speculator | Non
     if arguments.draft.lower() in ("ngram", "n-gram"):
         drafter = NgramDrafter()
     else:
-        drafter = ModelDrafter(Model(arguments.draft, cache=arguments.cache), model)
+        drafter = ModelDrafter(
+            Model(arguments.draft, cache=arguments.cache, device=arguments.device), model
+        )
     width = arguments.draft_width or 1
     return Speculator(model, drafter, length=arguments.draft_length, width=width)
 
@@ -119,6 +124,7 @@ def run(arguments: argparse.Namespace) -> None:
             kv_dtype=arguments.kv_dtype,
             retrieval=None if arguments.budget is None else Retrieval(budget=arguments.budget),
             session=session,
+            device=arguments.device,
         )
         speculator, prompt = _speculator(arguments, model), model.chat.prompt(message)
         tokens = generate(

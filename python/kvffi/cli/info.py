@@ -1,4 +1,4 @@
-"""Show versions, the instruction set, threads and registered names."""
+"""Show versions, the instruction set, threads, GPUs and registered names."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  (comes with TVM, and gives NumPy the name bfloat
 import numpy as np
 
 from .. import _ffi, _snapshot
-from .._arrays import as_numpy
+from .._arrays import as_numpy, from_numpy
 from ..cache import PagedKVCache, check_cache
 from ..errors import SnapshotError
 from . import _file
@@ -48,7 +48,8 @@ def load(
                 for layer in range(c.layer_num):
                     rows = source.read(layer, start, end)
                     k[layer], v[layer], importance[layer, start:end] = rows
-                cache.write(seq_id, k.astype(dtype, copy=False), v.astype(dtype, copy=False))
+                both = (from_numpy(x.astype(dtype, copy=False), cache.device) for x in (k, v))
+                cache.write(seq_id, *both)
             if importance.any():  # zeros are how the format says "none"
                 cache.set_importance(seq_id, importance)
         except BaseException:

@@ -16,8 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm.support import cc
 
+from .._arrays import DeviceLike, device_or_cpu
 from .checkpoint import Checkpoint, read_json
 from .config import LlamaConfig
 from .weights import MANIFEST, write_weights
@@ -80,25 +82,52 @@ def _cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
     return folder
 
 
-def library(config: LlamaConfig, shards: int = 1, stages: int = 1) -> Path:
-    """The model's code, compiled for this machine's CPU."""
+def _target(device: tvm_ffi.Device) -> dict[str, Any]:
+    cpu = {"kind": "llvm", "mcpu": str(tvm.target.codegen.llvm_get_system_cpu())}
+    if device.type == "cpu":
+        return cpu
+    gpu = tvm.cuda(device.index)
+    if not gpu.exist:
+        raise RuntimeError(
+            f"TVM cannot use {device}; its CUDA part needs libcudart.so.13 on the library path"
+        )
+    return {
+        "kind": "cuda",
+        "arch": f"sm_{gpu.compute_version.replace('.', '')}",
+        "max_threads_per_block": gpu.max_threads_per_block,
+        "max_shared_memory_per_block": gpu.max_shared_memory_per_block,
+        "host": cpu,
+    }
+
+
+def library(
+    config: LlamaConfig, shards: int = 1, stages: int = 1, device: DeviceLike = None
+) -> Path:
+    """The model's code, compiled for this machine's CPU or for one of its GPUs."""
     config.check_split(shards, stages)
-    cpu = str(tvm.target.codegen.llvm_get_system_cpu())
+    target = _target(device_or_cpu(device))
 
     def build(folder: Path) -> None:
         if cc.get_cc() is None:
             raise OSError("linking the model needs a C++ compiler; install g++ or clang")
+        if target["kind"] == "cuda" and shutil.which("nvcc") is None:
+            raise OSError("compiling the model for a GPU needs nvcc; install the CUDA toolkit")
         _LOG.info("compiling the model, once, into %s", folder.parent)
         # In a process of its own, which Ctrl-C can stop at once and which takes its memory along.
-        job = json.dumps([dataclasses.asdict(config), shards, stages, cpu, _LIBRARY])
+        job = json.dumps([dataclasses.asdict(config), shards, stages, target, _LIBRARY])
         command = [sys.executable, "-m", "kvffi.llm.llama", job]
-        done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace")
+        environment = os.environ | {"TVM_CUDA_COMPILE_MODE": "nvcc"}
+        done = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, errors="replace"
+        )
         if done.returncode != 0:
             reason = done.stderr.strip()[-500:] or f"exit status {done.returncode}"
             raise RuntimeError(f"compiling the model failed: {reason}")
 
-    sources = _sources("config.py", "kernels.py", "llama.py", "weights.py")
-    key = _digest(dataclasses.asdict(config), shards, stages, tvm.__version__, cpu, sources)
+    sources = _sources(
+        "config.py", "gpu_kernels.py", "kernels.py", "llama.py", "tir_builder.py", "weights.py"
+    )
+    key = _digest(dataclasses.asdict(config), shards, stages, tvm.__version__, target, sources)
     return _cached("library", key, build) / _LIBRARY
 
 

@@ -1,4 +1,4 @@
-"""The bundled model's kernels, written in TIR with their schedule.
+"""The bundled model's CPU kernels, written in TIR with their schedule.
 
 Activations are float32 rows. A weight matrix ``[n, k]`` is float16, packed into panels
 ``[ceil(n / 16), k, 16]``, so that a product reads it once, front to back. Every output sums over
@@ -10,13 +10,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal
 
-from tvm import s_tir, tirx
-from tvm.script.ir_builder import IRBuilder
+from tvm import tirx
 from tvm.script.ir_builder import tirx as tir
+
+from .tir_builder import argument, built, kernel, lanes_from, loop, when
 
 PANEL = 16
 _TILE_ROWS = 6  # 6 x 16 sums fill 12 of AVX2's 16 registers
@@ -34,40 +33,6 @@ def panels(rows: int) -> int:
     return -(-rows // PANEL)
 
 
-@contextmanager
-def _kernel() -> Iterator[Any]:
-    with IRBuilder() as builder, tir.prim_func(is_private=True, s_tir=True):
-        tir.func_attr({"tirx.is_scheduled": True, "tirx.noalias": True})
-        yield builder
-
-
-def _built(builder: Any) -> Any:
-    """The kernel inside the root block that Relax's passes expect."""
-    kernel = builder.get()
-    home = s_tir if hasattr(s_tir, "SBlock") else tirx  # blocks moved in TVM 0.27
-    root = home.SBlock([], [], [], "root", kernel.body)
-    return kernel.with_body(home.SBlockRealize([], True, root))
-
-
-@contextmanager
-def _when(condition: Any) -> Iterator[None]:
-    with tir.If(condition), tir.Then():
-        yield
-
-
-def _argument(name: str, shape: tuple[Any, ...], dtype: str = "float32") -> Any:
-    return tir.match_buffer(tir.arg(name, tir.handle()), shape, dtype)
-
-
-def _lanes(start: Any, count: int) -> Any:
-    start = tir.int64(start) if isinstance(start, int) else start
-    return tirx.Ramp(start, tir.int64(1), count) if count > 1 else start
-
-
-def _range(count: Any, kind: Any = tir.serial) -> Any:
-    return kind(tir.int64(0), tir.int64(count) if isinstance(count, int) else count)
-
-
 def _multiply_tile(x: Any, weight: Any, tile: Any, panels: list[Any], rows: list[Any]) -> None:
     """A row of ``tile`` for each panel and each row of ``x``, with the sums in registers."""
     depth, size = int(x.shape[1]), len(panels) * len(rows)
@@ -76,18 +41,18 @@ def _multiply_tile(x: Any, weight: Any, tile: Any, panels: list[Any], rows: list
     sums = tir.alloc_buffer((size,), vector)
     for i in range(size):
         tir.buffer_store(sums, tir.Broadcast(tir.float32(0), PANEL), [i])
-    with _range(depth // unroll) as turn:
+    with loop(depth // unroll) as turn:
         for step, (p, panel) in itertools.product(range(unroll), enumerate(panels)):
             k = turn * unroll + step
             if step % 2 == 0:
                 here = tir.address_of(weight[panel, k, 0])
                 ahead = tir.handle_add_byte_offset(here, _PREFETCH // len(panels))
                 tir.evaluate(tir.call_llvm_intrin("void", "llvm.prefetch", ahead, 0, 3, 1))
-            weights = tir.bind(tir.Cast(vector, weight[panel, k, _lanes(0, PANEL)]))
+            weights = tir.bind(tir.Cast(vector, weight[panel, k, lanes_from(0, PANEL)]))
             for i, row in enumerate(rows, p * len(rows)):
                 tir.buffer_store(sums, weights * tir.Broadcast(x[row, k], PANEL) + sums[i], [i])
     for i in range(size):
-        tir.buffer_store(tile, sums[i], [i, _lanes(0, PANEL)])
+        tir.buffer_store(tile, sums[i], [i, lanes_from(0, PANEL)])
 
 
 def matmul(depth: int, width: int, epilogue: Epilogue, residual_share: float = 1.0) -> Any:
@@ -100,16 +65,16 @@ def matmul(depth: int, width: int, epilogue: Epilogue, residual_share: float = 1
     streams = math.gcd(count, _STREAMS)
     dtype = "float16" if epilogue == "float16" else "float32"
     n = tirx.Var("n", "int64")
-    with _kernel() as builder:
-        x = _argument("x", (n, depth))
-        weight = _argument("weight", (count, depth, PANEL), "float16")
-        residual = _argument("residual", (n, width)) if epilogue == "residual" else None
-        out = _argument("out", (n, width), dtype)
+    with kernel() as builder:
+        x = argument("x", (n, depth))
+        weight = argument("weight", (count, depth, PANEL), "float16")
+        residual = argument("residual", (n, width)) if epilogue == "residual" else None
+        out = argument("out", (n, width), dtype)
 
         def finish(tile: Any, i: Any, row: Any, panel: Any) -> None:
             start, whole = panel * PANEL, width % PANEL == 0
             columns = PANEL if whole else tir.min(width - start, PANEL)
-            with _range(columns, tir.vectorized if whole else tir.serial) as j:
+            with loop(columns, tir.vectorized if whole else tir.serial) as j:
                 value = tile[i, j]
                 if residual is not None:
                     value += residual[row, start + j] * residual_share
@@ -120,40 +85,40 @@ def matmul(depth: int, width: int, epilogue: Epilogue, residual_share: float = 1
             tile = tir.alloc_buffer((_TILE_ROWS, PANEL), "float32")
             chosen = [task + i * (count // streams) for i in range(streams)]
             for exactly in range(1, _FEW_ROWS + 1):
-                with _when(n == exactly):
+                with when(n == exactly):
                     _multiply_tile(x, weight, tile, chosen, list(range(exactly)))
             for i, panel in enumerate(chosen):
-                with _range(n) as row:
+                with loop(n) as row:
                     finish(tile, i * n + row, row, panel)
 
         def many_rows(task: Any) -> None:
             panel, block = tir.bind(task % count), tir.bind(task // count * _BLOCK_ROWS)
             tile = tir.alloc_buffer((_TILE_ROWS, PANEL), "float32")
-            with _range(tir.ceildiv(tir.min(n - block, _BLOCK_ROWS), _TILE_ROWS)) as index:
+            with loop(tir.ceildiv(tir.min(n - block, _BLOCK_ROWS), _TILE_ROWS)) as index:
                 first = tir.bind(block + index * _TILE_ROWS)
                 rows = tir.bind(tir.min(n - first, _TILE_ROWS))
                 for exactly in range(1, _TILE_ROWS + 1):
-                    with _when(rows == exactly):
+                    with when(rows == exactly):
                         _multiply_tile(
                             x, weight, tile, [panel], [first + i for i in range(exactly)]
                         )
-                with _range(rows) as i:
+                with loop(rows) as i:
                     finish(tile, i, first + i, panel)
 
         with tir.If(n <= _FEW_ROWS):
-            with tir.Then(), _range(count // streams, tir.parallel) as task:
+            with tir.Then(), loop(count // streams, tir.parallel) as task:
                 few_rows(task)
-            with tir.Else(), _range(tir.ceildiv(n, _BLOCK_ROWS) * count, tir.parallel) as task:
+            with tir.Else(), loop(tir.ceildiv(n, _BLOCK_ROWS) * count, tir.parallel) as task:
                 many_rows(task)
-    return _built(builder)
+    return built(builder)
 
 
 def _for_rows(n: Any, body: Any) -> None:
     """Run ``body`` on each row, on several threads only when that repays waking them."""
     with tir.If(n < 16):
-        with tir.Then(), _range(n) as row:
+        with tir.Then(), loop(n) as row:
             body(row)
-        with tir.Else(), _range(n, tir.parallel) as row:
+        with tir.Else(), loop(n, tir.parallel) as row:
             body(row)
 
 
@@ -161,25 +126,25 @@ def rms_norm(width: int, eps: float) -> Any:
     """``out = x / sqrt(mean(x * x) + eps) * weight``."""
     lanes = PANEL if width % PANEL == 0 else 1
     n = tirx.Var("n", "int64")
-    with _kernel() as builder:
-        x, weight = _argument("x", (n, width)), _argument("weight", (width,))
-        out = _argument("out", (n, width))
+    with kernel() as builder:
+        x, weight = argument("x", (n, width)), argument("weight", (width,))
+        out = argument("out", (n, width))
 
         def normalize(row: Any) -> None:
             squares = tir.alloc_buffer((lanes,), "float32")
-            every = _lanes(0, lanes)
+            every = lanes_from(0, lanes)
             for lane in range(lanes):
                 tir.buffer_store(squares, tir.float32(0), [lane])
-            with _range(width // lanes) as j:
-                value = x[row, _lanes(j * lanes, lanes)]
+            with loop(width // lanes) as j:
+                value = x[row, lanes_from(j * lanes, lanes)]
                 tir.buffer_store(squares, value * value + squares[every], [every])
             total = sum(squares[lane] for lane in range(lanes))
             scale = tir.bind(tir.rsqrt(total / width + eps))
-            with _range(width) as j:
+            with loop(width) as j:
                 tir.buffer_store(out, x[row, j] * scale * weight[j], [row, j])
 
         _for_rows(n, normalize)
-    return _built(builder)
+    return built(builder)
 
 
 def _silu(x: Any) -> Any:
@@ -197,29 +162,29 @@ def _silu(x: Any) -> Any:
 def swiglu(width: int) -> Any:
     """``out = silu(gate) * up``, for rows that hold the gate and then the up projection."""
     n = tirx.Var("n", "int64")
-    with _kernel() as builder:
-        x, out = _argument("x", (n, 2 * width)), _argument("out", (n, width))
+    with kernel() as builder:
+        x, out = argument("x", (n, 2 * width)), argument("out", (n, width))
 
         def gate(row: Any) -> None:
-            with _range(width) as j:
+            with loop(width) as j:
                 tir.buffer_store(out, _silu(x[row, j]) * x[row, width + j], [row, j])
 
         _for_rows(n, gate)
-    return _built(builder)
+    return built(builder)
 
 
 def widen(width: int) -> Any:
     """float16 rows as float32."""
     n = tirx.Var("n", "int64")
-    with _kernel() as builder:
-        x, out = _argument("x", (n, width), "float16"), _argument("out", (n, width))
+    with kernel() as builder:
+        x, out = argument("x", (n, width), "float16"), argument("out", (n, width))
 
         def convert(row: Any) -> None:
-            with _range(width) as j:
+            with loop(width) as j:
                 tir.buffer_store(out, tir.Cast("float32", x[row, j]), [row, j])
 
         _for_rows(n, convert)
-    return _built(builder)
+    return built(builder)
 
 
 def _checked(index: Any, size: Any, what: str) -> Any:
@@ -232,37 +197,37 @@ def _checked(index: Any, size: Any, what: str) -> Any:
 def embed(vocab: int, width: int) -> Any:
     """Rows of a packed matrix, so that tied embeddings are stored once."""
     n = tirx.Var("n", "int64")
-    with _kernel() as builder:
-        ids = _argument("ids", (n,), "int32")
-        table = _argument("table", (panels(vocab), width, PANEL), "float16")
-        out = _argument("out", (n, width))
-        with _range(n) as row:
+    with kernel() as builder:
+        ids = argument("ids", (n,), "int32")
+        table = argument("table", (panels(vocab), width, PANEL), "float16")
+        out = argument("out", (n, width))
+        with loop(n) as row:
             token = _checked(ids[row], vocab, "a token id")
-            with _range(width) as j:
+            with loop(width) as j:
                 value = table[token // PANEL, j, token % PANEL]
                 tir.buffer_store(out, tir.Cast("float32", value), [row, j])
-    return _built(builder)
+    return built(builder)
 
 
 def take_rows(width: int) -> Any:
     """``out[i] = x[positions[i]]``."""
     n, count = tirx.Var("n", "int64"), tirx.Var("count", "int64")
-    with _kernel() as builder:
-        x, positions = _argument("x", (n, width)), _argument("positions", (count,), "int32")
-        out = _argument("out", (count, width))
-        with _range(count) as row:
+    with kernel() as builder:
+        x, positions = argument("x", (n, width)), argument("positions", (count,), "int32")
+        out = argument("out", (count, width))
+        with loop(count) as row:
             source = _checked(positions[row], n, "a logit position")
-            with _range(width) as j:
+            with loop(width) as j:
                 tir.buffer_store(out, x[source, j], [row, j])
-    return _built(builder)
+    return built(builder)
 
 
 def last_row(width: int) -> Any:
     """``out = x[-1:]``."""
     n = tirx.Var("n", "int64")
-    with _kernel() as builder:
-        x, out = _argument("x", (n, width)), _argument("out", (1, width))
+    with kernel() as builder:
+        x, out = argument("x", (n, width)), argument("out", (1, width))
         last = _checked(n - 1, n, "the last of no tokens")
-        with _range(width) as j:
+        with loop(width) as j:
             tir.buffer_store(out, x[last, j], [0, j])
-    return _built(builder)
+    return built(builder)

@@ -11,13 +11,14 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import tvm
 from tvm import relax, tirx
 from tvm.relax.frontend.nn.llm.kv_cache import RopeMode, TIRPagedKVCache
 
-from . import kernels
+from . import gpu_kernels, kernels
 from .config import PREFILL_CHUNK, LlamaConfig
 from .weights import parameters
 
@@ -31,7 +32,9 @@ _STEP_ATTRS = {
 
 def build_module(config: LlamaConfig, shards: int, stages: int, target: Any) -> Any:
     """The model's ``IRModule``."""
-    builder = _Builder(config, shards, stages)
+    builder = _Builder(
+        config, shards, stages, gpu_kernels if target.kind.name == "cuda" else kernels
+    )
     for stage in range(stages):
         builder.add_stage(stage)
     builder.add_cache_constructor(target)
@@ -52,8 +55,8 @@ def _size(name: str) -> Any:
 
 
 class _Builder:
-    def __init__(self, config: LlamaConfig, shards: int, stages: int) -> None:
-        self.config, self.shards, self.stages = config, shards, stages
+    def __init__(self, config: LlamaConfig, shards: int, stages: int, code: ModuleType) -> None:
+        self.config, self.shards, self.stages, self.code = config, shards, stages, code
         self.heads, self.kv_heads = config.heads // shards, config.kv_heads // shards
         self.parameters = parameters(config, shards, stages)
         self.index = {parameter.name: i for i, parameter in enumerate(self.parameters)}
@@ -84,20 +87,20 @@ class _Builder:
         )
 
     def norm(self, x: Any, weight: Any) -> Any:
-        kernel = (kernels.rms_norm, self.config.hidden, self.config.norm_eps)
+        kernel = (self.code.rms_norm, self.config.hidden, self.config.norm_eps)
         return self.run(kernel, [x, weight], x.ty.shape, "float32")
 
     def matmul(self, x: Any, weight: Any, width: int, epilogue: kernels.Epilogue) -> Any:
         n, depth = x.ty.shape
         dtype = "float16" if epilogue == "float16" else "float32"
-        kernel = (kernels.matmul, int(depth), width, epilogue)
+        kernel = (self.code.matmul, int(depth), width, epilogue)
         return self.run(kernel, [x, weight], (n, width), dtype)
 
     def add_projection(self, residual: Any, x: Any, weight: Any) -> Any:
         """``residual + x @ weight.T``. Each shard adds its share of the residual."""
         shape = residual.ty.shape
         depth = int(x.ty.shape[1])
-        kernel = (kernels.matmul, depth, self.config.hidden, "residual", 1 / self.shards)
+        kernel = (self.code.matmul, depth, self.config.hidden, "residual", 1 / self.shards)
         x = self.run(kernel, [x, weight, residual], shape, "float32")
         if self.shards == 1:
             return x
@@ -127,12 +130,12 @@ class _Builder:
             "float16",
         )
         rows = self.reshape(attended, n, width)
-        rows = self.run((kernels.widen, width), [rows], (n, width), "float32")
+        rows = self.run((self.code.widen, width), [rows], (n, width), "float32")
         x = self.add_projection(x, rows, weight("out"))
         normed = self.norm(x, weight("mlp_norm"))
         inner = self.config.intermediate // self.shards
         both = self.matmul(normed, weight("gate_up"), 2 * inner, "float32")
-        gated = self.run((kernels.swiglu, inner), [both], (n, inner), "float32")
+        gated = self.run((self.code.swiglu, inner), [both], (n, inner), "float32")
         return self.add_projection(x, gated, weight("down"))
 
     @contextmanager
@@ -173,7 +176,7 @@ class _Builder:
             shared = self.from_worker0(ids)
             if stage == 0:
                 args = [shared, self.weight(params, "embedding")]
-                kernel = (kernels.embed, self.config.vocab, hidden)
+                kernel = (self.code.embed, self.config.vocab, hidden)
                 rows = self.run(kernel, args, (n, hidden), "float32")
             else:
                 rows = relax.op.zeros((n, hidden), "float32")  # later stages need only the shape
@@ -190,9 +193,9 @@ class _Builder:
         def logits(rows: Any, positions: list[Any]) -> Any:
             if positions:
                 shape = (positions[0].ty.shape[0], hidden)
-                rows = self.run((kernels.take_rows, hidden), [rows, *positions], shape, "float32")
+                rows = self.run((self.code.take_rows, hidden), [rows, *positions], shape, "float32")
             elif name == "prefill":
-                rows = self.run((kernels.last_row, hidden), [rows], (1, hidden), "float32")
+                rows = self.run((self.code.last_row, hidden), [rows], (1, hidden), "float32")
             rows = self.norm(rows, self.weight(params, "final_norm"))
             head = self.weight(params, "embedding" if self.config.tied else "head")
             batch = (n, 1) if name == "batch_decode" else (1, rows.ty.shape[0])
@@ -278,10 +281,14 @@ class _Builder:
             self.bb.emit_func_output(string(json.dumps(metadata)))
 
 
-def _compile(fields: dict[str, Any], shards: int, stages: int, cpu: str, path: str) -> None:
-    target = tvm.target.Target({"kind": "llvm", "mcpu": cpu})
+def _compile(
+    fields: dict[str, Any], shards: int, stages: int, machine: dict[str, Any], path: str
+) -> None:
+    target = tvm.target.Target(machine)
     module = build_module(LlamaConfig(**fields), shards, stages, target)
-    tvm.compile(module, target).export_library(path)
+    # TVM's own cache leaves some of its GPU kernels for this pipeline to schedule.
+    pipeline = relax.get_default_pipeline(target) if machine["kind"] == "cuda" else "default"
+    tvm.compile(module, target, relax_pipeline=pipeline).export_library(path)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tvm_ffi import Shape
 
-from .. import FunctionTable, install, uninstall
-from .._arrays import dtype_name
+from .. import FunctionTable, PagedKVCache, install, uninstall
+from .._arrays import DeviceLike, as_numpy, copy_to, device_or_cpu, dtype_name
 from ..settings import Retrieval, StorageType
 from . import compiled
 from .builtin_cache import BuiltinCache
@@ -37,7 +37,7 @@ def choose_cache(
     cache: str, kv_dtype: StorageType, retrieval: Retrieval | None
 ) -> AbstractContextManager[None]:
     """Decide which cache a model's constructor makes; in a ``with``, to the end of the block."""
-    restore = install(kv_dtype=kv_dtype, retrieval=retrieval)
+    restore = install(kv_dtype=kv_dtype, retrieval=retrieval, devices=("cpu", "cuda"))
     if cache == "tvm":
         uninstall()
     return restore
@@ -53,6 +53,7 @@ class Model:
         retrieval: Makes kvffi's cache decode from only some of its pages.
         max_tokens: The cache's capacity; by default one full context.
         session: The workers to split the model among.
+        device: Where it runs: ``"cpu"``, ``"cuda"`` or ``"cuda:N"``.
     """
 
     def __init__(
@@ -64,7 +65,13 @@ class Model:
         retrieval: Retrieval | None = None,
         max_tokens: int | None = None,
         session: Session | None = None,
+        device: DeviceLike = "cpu",
     ) -> None:
+        self.device = device_or_cpu(device)
+        if self.device.type != "cpu":
+            if session is not None or retrieval is not None:
+                raise ValueError("on a GPU, the model runs on one worker and without retrieval")
+            copy_to(np.zeros(1), self.device)  # says what is missing, before anything is downloaded
         if cache not in ("kvffi", "tvm"):
             raise ValueError(f"cache must be 'kvffi' or 'tvm', not {cache!r}")
         if cache == "tvm" and kv_dtype is not None:
@@ -80,7 +87,7 @@ class Model:
         if cache == "tvm" and stages > 1:
             raise ValueError("TVM's own cache cannot tell a worker's stage; use shards instead")
         weights: Any = compiled.weights(self.checkpoint, shards)
-        library: Any = compiled.library(self.config, shards, stages)
+        library: Any = compiled.library(self.config, shards, stages, self.device)
         self.model_id = compiled.model_id(self.config, weights)
         if session is not None:
             session.import_module("kvffi.llm.workers")
@@ -91,7 +98,9 @@ class Model:
             weights = session.call(
                 "kvffi._disco.llama_weights", self._portable_name, shards, self.model_id
             )
-        self.table = FunctionTable(library, session=session, shards=shards, stages=stages)
+        self.table = FunctionTable(
+            library, self.device, session=session, shards=shards, stages=stages
+        )
         self.params = self.table.load_params(weights)
         capacity = self.config.context + _SPARE_TOKENS if max_tokens is None else max_tokens
         self._state = self._create_state(cache, kv_dtype, retrieval, capacity)
@@ -125,6 +134,8 @@ class Model:
             from ..disco import ShardedCache
 
             return ShardedCache(self._session, self._state, model_id=self.model_id)
+        if not isinstance(self._state, PagedKVCache):  # the log has the reason
+            return BuiltinCache(self.table, self._state)
         self._state.model_id = self.model_id
         return self._state
 
@@ -149,7 +160,7 @@ class Model:
         shape = Shape((1, count if function == "batch_verify" else 1, self.config.vocab))
         logits = table["tuple_getitem"](result, 0)
         logits = table["send_last_stage_to_worker0"](logits, shape, "float32")
-        rows: Floats = np.from_dlpack(table.from_worker0(logits))[0]
+        rows: Floats = as_numpy(table.from_worker0(logits))[0]
         return rows
 
     def extend(self, sequence: int, tokens: Sequence[int]) -> Floats:

@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 from tvm_ffi import Shape
 
+from .._arrays import from_numpy
 from ..draft import DraftTokenWorkspaceManager
 from .drafters import Draft, Drafter
 from .model import Model
@@ -73,7 +74,11 @@ class Speculator:
         self._model, self._drafter, self._length, self._width = model, drafter, length, width
         self._backoff = Backoff(length)
         self.manager = DraftTokenWorkspaceManager(
-            length * width, model.config.vocab, model.config.hidden, function_table=model.table
+            length * width,
+            model.config.vocab,
+            model.config.hidden,
+            device=model.device,
+            function_table=model.table,
         )
         self._workspace = self.manager.alloc_workspace()
         self.drafted = 0
@@ -92,7 +97,9 @@ class Speculator:
                 row[:] = source
         slots = self.manager.alloc_slots(len(references), references.values())
         storage = self._workspace.draft_probs_storage
-        self._model.table["scatter_probs"](rows, np.array(slots, np.int32), storage)
+        self._model.table["scatter_probs"](
+            from_numpy(rows, self._model.device), np.array(slots, np.int32), storage
+        )
         slot_of = dict(zip(references, slots, strict=True))
         return [slot_of[id(source)] for source in sources]
 

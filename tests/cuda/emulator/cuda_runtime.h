@@ -1,12 +1,12 @@
-// As much of CUDA as cpp/backend/cuda/ uses, for a C++ compiler. runtime.cc and threads.cc
-// implement it.
+// As much of CUDA as kvffi's .cu files and TVM's runtime use, for a C++ compiler. Numbers that TVM
+// passes are CUDA's own.
 #pragma once
 
 #include <bit>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
+#include <string_view>
 
 #define CUDART_VERSION 13000
 #define __CUDA_ARCH_LIST__ 800, 900
@@ -18,28 +18,63 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 
-struct alignas(16) uint4 {
-  uint32_t x, y, z, w;
+template <typename T>
+struct alignas(2 * sizeof(T)) Vector2 {
+  T x, y;
 };
 
-struct alignas(16) float4 {
-  float x, y, z, w;
+template <typename T>
+struct alignas(4 * sizeof(T)) Vector4 {
+  T x, y, z, w;
 };
+
+using short2 = Vector2<int16_t>;
+using ushort2 = Vector2<uint16_t>;
+using float2 = Vector2<float>;
+using uint4 = Vector4<uint32_t>;
+using float4 = Vector4<float>;
 
 struct dim3 {
-  dim3(unsigned width = 1, unsigned height = 1) : x(width), y(height) {}
-  unsigned x, y;
+  dim3(unsigned width = 1, unsigned height = 1, unsigned depth = 1)
+      : x(width), y(height), z(depth) {}
+  unsigned x, y, z;
 };
 
-extern dim3 threadIdx, blockIdx, blockDim;
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
+// threads.cc
 void __syncthreads();
 void __syncwarp();
-float __shfl_xor_sync(unsigned lanes, float value, int flipped_bits);
 
+// instructions.cc
+namespace emulator {
+int Lane();
+float Shuffle(unsigned lanes, float value, int source);
+}  // namespace emulator
+
+inline float __shfl_xor_sync(unsigned lanes, float value, int flipped_bits) {
+  return emulator::Shuffle(lanes, value, emulator::Lane() ^ flipped_bits);
+}
+bool __any_sync(unsigned lanes, bool value);
+int __reduce_min_sync(unsigned lanes, int value);
+int __reduce_max_sync(unsigned lanes, int value);
+void atomicOr(uint32_t* target, uint32_t value);
+void atomicMax(uint32_t* target, uint32_t value);
+
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a < b ? b : a; }
+inline int __ffs(int x) { return __builtin_ffs(x); }
 inline uint4 __ldg(const uint4* source) { return *source; }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
+inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+#define __cosf cosf
+#define __sinf sinf
+
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) >> (shift & 31);
+}
 
 enum cudaError_t {
   cudaSuccess = 0,
@@ -47,33 +82,71 @@ enum cudaError_t {
   cudaErrorMemoryAllocation = 2,
   cudaErrorInsufficientDriver = 35,
   cudaErrorNoDevice = 100,
+  cudaErrorInvalidResourceHandle = 400,
+  cudaErrorNotReady = 600,
+  cudaErrorLaunchFailure = 719,
 };
-enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-enum cudaMemcpyKind { cudaMemcpyDefault };
-using cudaStream_t = struct Stream*;
+enum cudaDeviceAttr {
+  cudaDevAttrMaxThreadsPerBlock = 1,
+  cudaDevAttrMaxSharedMemoryPerBlock = 8,
+  cudaDevAttrWarpSize = 10,
+  cudaDevAttrComputeCapabilityMajor = 75,
+  cudaDevAttrComputeCapabilityMinor = 76,
+};
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
+enum cudaMemcpyKind { cudaMemcpyDefault = 4 };
+inline constexpr unsigned cudaStreamNonBlocking = 1;
+inline constexpr unsigned cudaEventDisableTiming = 2;
+using cudaStream_t = struct EmulatedStream*;
+using cudaEvent_t = struct EmulatedEvent*;
 
+struct cudaDeviceProp {
+  char name[256];
+  size_t totalGlobalMem;
+  int multiProcessorCount;
+};
+
+extern "C" {
+// runtime.cc
 const char* cudaGetErrorString(cudaError_t error);
 cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
-cudaError_t cudaMalloc(void** data, size_t bytes);
-cudaError_t cudaFree(void* data);
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream);
 cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream);
+
+// memory.cc
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total);
+cudaError_t cudaMalloc(void** data, size_t bytes);
+cudaError_t cudaFree(void* data);
+cudaError_t cudaMallocHost(void** data, size_t bytes);
+cudaError_t cudaFreeHost(void* data);
+
+// streams.cc
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags);
+cudaError_t cudaStreamDestroy(cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventQuery(cudaEvent_t event);
+cudaError_t cudaEventSynchronize(cudaEvent_t event);
+}
 
 namespace emulator {
 
 inline constexpr size_t kMostSharedBytes = 99 << 10;  // on the smallest GPUs from sm_80 on
 
 cudaError_t AllowSharedBytes(void* kernel, size_t bytes);
-cudaError_t Launch(void* kernel, const std::function<void()>& thread, dim3 grid, dim3 block,
+// Each thread calls enter(kernel, a copy of the arguments' bytes).
+using Entry = void (*)(void* kernel, const void* arguments);
+cudaError_t Launch(Entry enter, void* kernel, std::string_view arguments, dim3 grid, dim3 block,
                    size_t shared_bytes, cudaStream_t stream);
-void RunGrid(const std::function<void()>& thread, dim3 grid, dim3 block, size_t shared_bytes);
 
 }  // namespace emulator
 
@@ -83,10 +156,19 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Job), cudaFuncAttribute /*attrib
 }
 
 template <typename Job>
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, void (*)(Job), int,
+                                                          size_t shared_bytes) {
+  *blocks = (164 << 10) / shared_bytes;
+  return cudaSuccess;
+}
+
+template <typename Job>
 cudaError_t cudaLaunchKernel(void (*kernel)(Job), dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t stream) {
-  static_assert(sizeof(Job) <= 4096);
-  const auto thread = [=] { kernel(*static_cast<Job*>(arguments[0])); };
-  return emulator::Launch(reinterpret_cast<void*>(kernel), thread, grid, block, shared_bytes,
-                          stream);
+  const auto enter = [](void* own, const void* job) {
+    reinterpret_cast<void (*)(Job)>(own)(*static_cast<const Job*>(job));
+  };
+  return emulator::Launch(enter, reinterpret_cast<void*>(kernel),
+                          {static_cast<char*>(arguments[0]), sizeof(Job)}, grid, block,
+                          shared_bytes, stream);
 }

@@ -1,64 +1,78 @@
-// CUDA's runtime for two emulated GPUs. Work runs at once, and each call leaves a line in a log.
-//
-// Device memory can be touched only by a copy or by a kernel on its own GPU. It starts as NaN, and
-// has margins that AddressSanitizer watches.
-#include <sanitizer/asan_interface.h>
+// The emulated GPUs' properties, and the calls that queue work on them.
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 #include <map>
 #include <string>
 #include <utility>
 
-#include "cuda_runtime.h"
+#include "emulator.h"
 
 // The tests set these to play other machines.
 int emulated_driver = CUDART_VERSION;
 int emulated_gpus = 2;
 int emulated_capability = 80;
+int emulated_multiprocessors = 4;
+int emulated_launch_failure = 0;
 
+namespace emulator {
 namespace {
 
-constexpr size_t kMargin = 1 << 20;
-constexpr size_t kMemoryBytes = size_t{16} << 30;
-constexpr size_t kHuge = 64 << 20;  // such memory is never filled, so it takes no room
-constexpr int kEveryDevice = -1;
-
-struct Allocation {
-  size_t bytes;
-  int device;
-};
-
 // Never destroyed, since Python may free tensors late.
-auto& allocations = *new std::map<char*, Allocation>;
-auto& shared_limits = *new std::map<void*, size_t>;
+auto& mutex = *new std::mutex;
+auto& shared_limits = *new std::map<std::pair<void*, int>, size_t>;
 auto& calls = *new std::string;
-thread_local int current_device = 0;
-
-void Log(const char* call, cudaStream_t stream = nullptr) {
-  calls += std::string(call) + " " + std::to_string(current_device) + " " +
-           std::to_string(reinterpret_cast<uintptr_t>(stream)) + "\n";
-}
-
-template <typename Work>
-cudaError_t WithMemoryOf(int device, Work work) {
-  const auto protect = [=](int access) {
-    for (const auto& [data, allocation] : allocations) {
-      if (device != kEveryDevice && device != allocation.device) continue;
-      mprotect(data, allocation.bytes, access);
-    }
-  };
-  protect(PROT_READ | PROT_WRITE);
-  work();
-  protect(PROT_NONE);
-  return cudaSuccess;
-}
+alignas(16) char constant_bank[4096];
 
 }  // namespace
 
+thread_local int current_device = 0;
+
+void Die(const char* reason) {
+  std::fprintf(stderr, "CUDA emulator: %s\n", reason);
+  std::abort();
+}
+
+std::unique_lock<std::mutex> Enter(const char* call, cudaStream_t stream) {
+  std::unique_lock lock(mutex);
+  if (call == nullptr || calls.size() > 1 << 20) return lock;
+  calls += std::string(call) + " " + std::to_string(current_device) + " " +
+           std::to_string(reinterpret_cast<uintptr_t>(stream)) + "\n";
+  return lock;
+}
+
+cudaError_t AllowSharedBytes(void* kernel, size_t bytes) {
+  const auto lock = Enter();
+  if (bytes > kMostSharedBytes) return cudaErrorInvalidValue;
+  shared_limits[{kernel, current_device}] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t Launch(Entry enter, void* kernel, std::string_view arguments, dim3 grid, dim3 block,
+                   size_t shared_bytes, cudaStream_t stream) {
+  const auto lock = Enter("launch", stream);
+  if (emulated_launch_failure != 0) return cudaErrorLaunchFailure;
+  const bool fits =
+      arguments.size() <= sizeof(constant_bank) && grid.x <= INT32_MAX &&
+      std::max(grid.y, grid.z) <= 65535 && block.x * block.y * block.z <= 1024 &&
+      shared_bytes <= std::max<size_t>(48 << 10, shared_limits[{kernel, current_device}]);
+  if (!fits || std::min({grid.x, grid.y, grid.z, block.x, block.y, block.z}) == 0)
+    return cudaErrorInvalidValue;
+  return Enqueue(stream, [=, device = current_device, kept = std::string(arguments)] {
+    kept.copy(constant_bank, kept.size());
+    RunGrid(device, [&] { enter(kernel, constant_bank); }, grid, block, shared_bytes);
+  });
+}
+
+}  // namespace emulator
+
+using namespace emulator;
+
 // The calls since the last look, each as "name device stream".
 extern "C" const char* TakeCalls() {
+  const auto lock = Enter();
   static std::string taken;
   taken = std::exchange(calls, "");
   return taken.c_str();
@@ -80,8 +94,18 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
-  const bool major = attribute == cudaDevAttrComputeCapabilityMajor;
-  *value = major ? emulated_capability / 10 : emulated_capability % 10;
+  const std::map<cudaDeviceAttr, int> values = {
+      {cudaDevAttrMaxThreadsPerBlock, 1024},
+      {cudaDevAttrMaxSharedMemoryPerBlock, 48 << 10},
+      {cudaDevAttrWarpSize, kWarpSize},
+      {cudaDevAttrComputeCapabilityMajor, emulated_capability / 10},
+      {cudaDevAttrComputeCapabilityMinor, emulated_capability % 10}};
+  *value = values.at(attribute);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
+  *properties = {"Emulated GPU", kMemoryBytes, emulated_multiprocessors};
   return cudaSuccess;
 }
 
@@ -95,61 +119,26 @@ cudaError_t cudaSetDevice(int device) {
   return cudaSuccess;
 }
 
-cudaError_t cudaMalloc(void** result, size_t bytes) {
-  Log("allocate");
-  if (bytes > kMemoryBytes) return cudaErrorMemoryAllocation;
-  void* mapped = mmap(nullptr, bytes + 2 * kMargin, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (mapped == MAP_FAILED) return cudaErrorMemoryAllocation;
-  char* data = static_cast<char*>(mapped) + kMargin;
-  std::memset(data, 0xFF, bytes < kHuge ? bytes : 0);
-  mprotect(data, bytes, PROT_NONE);
-  __asan_poison_memory_region(mapped, kMargin);
-  __asan_poison_memory_region(data + bytes, kMargin);
-  allocations[data] = {bytes, current_device};
-  *result = data;
-  return cudaSuccess;
-}
-
-cudaError_t cudaFree(void* pointer) {
-  Log("free");
-  char* data = static_cast<char*>(pointer);
-  const size_t bytes = allocations.at(data).bytes;
-  allocations.erase(data);
-  __asan_unpoison_memory_region(data - kMargin, kMargin);
-  __asan_unpoison_memory_region(data + bytes, kMargin);
-  munmap(data - kMargin, bytes + 2 * kMargin);
-  return cudaSuccess;
-}
-
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream) {
-  Log("fill", stream);
-  if (value == 0 && bytes >= kHuge && madvise(data, bytes, MADV_DONTNEED) == 0) return cudaSuccess;
-  return WithMemoryOf(current_device, [=] { std::memset(data, value, bytes); });
+  const auto lock = Enter("fill", stream);
+  if (!IsOnDevice(data, bytes, current_device)) return cudaErrorInvalidValue;
+  return Enqueue(stream, [=] {
+    // Zeros that are mapped afresh take no room.
+    if (value != 0 || bytes < kHugeBytes || madvise(data, bytes, MADV_DONTNEED) != 0)
+      std::memset(data, value, bytes);
+  });
 }
 
+// Pageable memory is read before the call returns, and written only by waiting for the stream.
 cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind /*kind*/,
                             cudaStream_t stream) {
-  Log("copy", stream);
-  return WithMemoryOf(kEveryDevice, [=] { std::memcpy(target, source, bytes); });
-}
-
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  Log("wait", stream);
+  const auto lock = Enter("copy", stream);
+  if (PlaceOf(source, bytes) == Place::kPageable) {
+    const std::string staged(static_cast<const char*>(source), bytes);
+    Enqueue(stream, [=] { std::memcpy(target, staged.data(), bytes); });
+  } else {
+    Enqueue(stream, [=] { std::memcpy(target, source, bytes); });
+  }
+  if (PlaceOf(target, bytes) == Place::kPageable) Drain(stream);
   return cudaSuccess;
-}
-
-cudaError_t emulator::AllowSharedBytes(void* kernel, size_t bytes) {
-  if (bytes > kMostSharedBytes) return cudaErrorInvalidValue;
-  shared_limits[kernel] = bytes;
-  return cudaSuccess;
-}
-
-cudaError_t emulator::Launch(void* kernel, const std::function<void()>& thread, dim3 grid,
-                             dim3 block, size_t shared_bytes, cudaStream_t stream) {
-  Log("launch", stream);
-  const bool fits = grid.x <= INT32_MAX && grid.y <= 65535 && block.x <= 1024 &&
-                    shared_bytes <= std::max<size_t>(48 << 10, shared_limits[kernel]);
-  if (!fits || std::min({grid.x, grid.y, block.x}) == 0) return cudaErrorInvalidValue;
-  return WithMemoryOf(current_device, [&] { RunGrid(thread, grid, block, shared_bytes); });
 }

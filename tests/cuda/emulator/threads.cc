@@ -1,82 +1,74 @@
 // Runs a grid on one processor thread, with a fiber for each CUDA thread.
 //
 // The schedule is the least forgiving one: a lane runs until it has to wait for its warp, and a
-// warp until it has to wait for its block. The order reverses from one block to the next, and
-// shared memory starts as NaN. So a missing barrier gives a wrong result every time, unless it
-// stands next to a shuffle, which here orders the warp's memory too.
-//
-// This file is built without sanitizers, which would take switching stacks for a fault.
-#include <sanitizer/asan_interface.h>
+// warp until it has to wait for its block. The order reverses from one block to the next.
 #include <ucontext.h>
 
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
+#include <algorithm>
 
-#include "cuda_runtime.h"
+#include "emulator.h"
 
-dim3 threadIdx, blockIdx, blockDim;
-float4 kvffi_shared_memory[2 * emulator::kMostSharedBytes / sizeof(float4)];
+dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
+
+alignas(64) char stacks[1024][kStackBytes];
+
 namespace {
 
-constexpr unsigned kWarpSize = 32;
-constexpr size_t kStackBytes = 256 << 10;
-
-enum class Stop { kShuffle, kWarpBarrier, kBlockBarrier, kEnd };
+enum class Stop { kCollective, kWarpBarrier, kBlockBarrier, kEnd };
 
 using JumpBuffer = void* [5];
+using Operation = void (*)(void* const* lanes);
 
 struct Fiber {
   JumpBuffer resume;
+  dim3 index;
   bool started;
   Stop stop;
-  unsigned shuffles;
-  float offered[2];  // a lane may make its next offer before all have taken the last
+  Operation operation;
 };
 
 Fiber fibers[1024];
+void* operands[1024];
+unsigned running;
+unsigned num_threads;
 JumpBuffer scheduler;
 const std::function<void()>* kernel;
 bool backwards = false;
-
-[[noreturn]] void Die(const char* reason) {
-  std::fprintf(stderr, "CUDA emulator: %s\n", reason);
-  std::abort();
-}
 
 // The built-in jumps make no system call, as swapcontext does, and are many times faster.
 [[gnu::noinline]] void Jump(JumpBuffer target) { __builtin_longjmp(target, 1); }
 
 [[gnu::noinline]] void Yield(Stop stop) {
-  fibers[threadIdx.x].stop = stop;
-  if (__builtin_setjmp(fibers[threadIdx.x].resume) == 0) Jump(scheduler);
+  fibers[running].stop = stop;
+  if (__builtin_setjmp(fibers[running].resume) == 0) Jump(scheduler);
 }
 
 void RunKernels() {
   for (;;) {
     (*kernel)();
+    CheckNoCopyIsPending();
     Yield(Stop::kEnd);
   }
 }
 
-[[gnu::noinline]] void Start(Fiber& fiber) {
+[[gnu::noinline]] void Start() {
   static ucontext_t context;
-  fiber.started = true;
+  fibers[running].started = true;
   getcontext(&context);
-  context.uc_stack.ss_sp = std::malloc(kStackBytes);
-  context.uc_stack.ss_size = kStackBytes;
+  context.uc_stack.ss_sp = stacks[running];
+  context.uc_stack.ss_size = kStackBytes - running % 64 * 64;  // spreads them over the cache
   makecontext(&context, RunKernels, 0);
   setcontext(&context);
 }
 
 [[gnu::noinline]] Stop RunThread(unsigned thread) {
-  threadIdx.x = thread;
-  if (__builtin_setjmp(scheduler) == 0) {
-    fibers[thread].started ? Jump(fibers[thread].resume) : Start(fibers[thread]);
-  }
-  return fibers[threadIdx.x].stop;
+  running = thread;
+  threadIdx = fibers[thread].index;
+  if (__builtin_setjmp(scheduler) == 0)
+    fibers[running].started ? Jump(fibers[running].resume) : Start();
+  return fibers[running].stop;
 }
 
 // Runs each of `count` members to its next stop, which must be the same for all.
@@ -90,27 +82,50 @@ Stop RunTogether(unsigned count, Run run) {
 }
 
 Stop RunWarp(unsigned warp) {
-  const auto run_lane = [=](unsigned lane) { return RunThread(warp * kWarpSize + lane); };
+  const unsigned first = warp * kWarpSize;
+  const unsigned lanes = std::min(kWarpSize, num_threads - first);
   for (;;) {
-    const Stop stop = RunTogether(kWarpSize, run_lane);
+    const Stop stop = RunTogether(lanes, [=](unsigned lane) { return RunThread(first + lane); });
     if (stop == Stop::kBlockBarrier || stop == Stop::kEnd) return stop;
+    if (stop == Stop::kWarpBarrier) {
+      NoteWarpBarrier(warp);
+      continue;
+    }
+    const auto differs = [&](const Fiber& own) { return own.operation != fibers[first].operation; };
+    if (lanes < kWarpSize || std::any_of(fibers + first, fibers + first + lanes, differs)) {
+      Die("not every lane reached the same instruction");
+    }
+    fibers[first].operation(operands + first);
   }
+}
+
+dim3 Unravel(uint64_t index, dim3 size) {
+  return dim3(index % size.x, index / size.x % size.y, index / size.x / size.y);
 }
 
 }  // namespace
 
-void RunGrid(const std::function<void()>& thread, dim3 grid, dim3 block, size_t shared_bytes) {
-  if (block.x % kWarpSize != 0 || block.y != 1) Die("a block must be one row of whole warps");
+unsigned ThreadInBlock() { return running; }
+
+void Collective(Operation operation, void* own) {
+  fibers[running].operation = operation;
+  operands[running] = own;
+  Yield(Stop::kCollective);
+}
+
+void RunGrid(int device, const std::function<void()>& thread, dim3 grid, dim3 block,
+             size_t shared_bytes) {
   kernel = &thread;
+  gridDim = grid;
   blockDim = block;
-  __asan_poison_memory_region(kvffi_shared_memory, sizeof(kvffi_shared_memory));
-  __asan_unpoison_memory_region(kvffi_shared_memory, shared_bytes);
-  for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y) {
-    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
-      backwards = !backwards;
-      std::memset(kvffi_shared_memory, 0xFF, shared_bytes);
-      while (RunTogether(block.x / kWarpSize, RunWarp) != Stop::kEnd) continue;
-    }
+  num_threads = block.x * block.y * block.z;
+  for (unsigned i = 0; i < num_threads; ++i) fibers[i].index = Unravel(i, block);
+  for (uint64_t i = 0; i < uint64_t{grid.x} * grid.y * grid.z; ++i) {
+    blockIdx = Unravel(i, grid);
+    backwards = !backwards;
+    BeginBlock(device, shared_bytes);
+    while (RunTogether((num_threads + kWarpSize - 1) / kWarpSize, RunWarp) != Stop::kEnd)
+      NoteBlockBarrier();
   }
 }
 
@@ -118,12 +133,3 @@ void RunGrid(const std::function<void()>& thread, dim3 grid, dim3 block, size_t 
 
 void __syncthreads() { emulator::Yield(emulator::Stop::kBlockBarrier); }
 void __syncwarp() { emulator::Yield(emulator::Stop::kWarpBarrier); }
-
-float __shfl_xor_sync(unsigned lanes, float value, int flipped_bits) {
-  using emulator::fibers;
-  if (lanes != 0xFFFFFFFF || flipped_bits >= 32) emulator::Die("a shuffle must span its warp");
-  const unsigned turn = fibers[threadIdx.x].shuffles++ % 2;
-  fibers[threadIdx.x].offered[turn] = value;
-  emulator::Yield(emulator::Stop::kShuffle);
-  return fibers[threadIdx.x ^ flipped_bits].offered[turn];
-}

@@ -57,8 +57,8 @@ inline void RotateKeys(RopeShape shape, const float* table, int shift, float* ke
   };
   const int64_t half = shape.dim / 2;
   for (int64_t i = 0; i < half; ++i) {
-    const int64_t a = shape.interleaved ? 2 * i : i;
-    const int64_t b = shape.interleaved ? a + 1 : a + half;
+    const int64_t a = shape.First(i);
+    const int64_t b = shape.Second(i);
     const Vec first = Load(keys + a * 16);
     const Vec second = Load(keys + b * 16);
     Store(keys + a * 16, column(a) * first + column(shape.dim + a) * second);

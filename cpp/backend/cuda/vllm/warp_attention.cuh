@@ -10,20 +10,19 @@
 
 #include <cmath>
 
-#include "backend/cuda/common.cuh"
+#include "backend/cuda/vllm/layout.cuh"
 
-namespace kvffi::cuda {
+namespace kvffi::cuda::vllm {
 
 constexpr int kLaneTokens = 2;
-constexpr int kTileTokens = kLaneTokens * kWarpSize;
+constexpr int kWarpTokens = kLaneTokens * kWarpSize;
 constexpr int64_t kAbsent = -1;
-constexpr float kNoScore = -3e38F;  // finite, so that a masked score less this is minus infinity
 
 // A warp's own part of shared memory. Its output, [R, head_size] floats, follows it.
 template <int R>
 struct alignas(16) WarpMemory {
-  float weights[R][kTileTokens];
-  int64_t value_starts[kTileTokens];  // of each token's channel 0, or kAbsent
+  float weights[R][kWarpTokens];
+  int64_t value_starts[kWarpTokens];  // of each token's channel 0, or kAbsent
   float max[R];
   float sum[R];
 
@@ -120,8 +119,6 @@ class WarpAttention {
   static constexpr int kLaneChannels = 4;
   static constexpr int kChannelStep = kWarpSize / 2;  // two lanes share each channel
   static constexpr int kPassChannels = kLaneChannels * kChannelStep;
-
-  static KVFFI_DEVICE int Lane() { return threadIdx.x % kWarpSize; }
 
   // A token past the end, or in a block that does not exist, has no key and no value.
   KVFFI_DEVICE void FindTokens(uint32_t first, int count, const uint16_t* (&keys)[kLaneTokens]) {
@@ -285,4 +282,4 @@ class WarpAttention {
   float sum_[R];  // over this lane's tokens
 };
 
-}  // namespace kvffi::cuda
+}  // namespace kvffi::cuda::vllm

@@ -2,7 +2,8 @@
 // still attends to its own tokens unquantized, such tiles are also *staged* here until it ends.
 #pragma once
 
-#include "backend/cpu/tile_store.h"
+#include "backend/config.h"
+#include "backend/tile_layout.h"
 
 namespace kvffi {
 
@@ -13,9 +14,8 @@ struct StagedTiles {
 
   // Nothing unless the run is in such a tile.
   std::optional<Records> Find(const SequencePlan& seq, const Run& run, int64_t head) const {
-    if (run.index < seq.whole_begin || run.index >= seq.whole_end) return std::nullopt;
-    const int64_t tile = seq.first_whole_tile + (run.index - seq.whole_begin) / kTileTokens;
-    return layout.Find(data, tile, head);
+    const int64_t tile = seq.WholeTileOf(run.index);
+    return tile < 0 ? std::nullopt : std::optional(layout.Find(data, tile, head));
   }
 };
 
@@ -25,8 +25,9 @@ class Staging {
  public:
   explicit Staging(const CacheConfig& config) : config_(config), layers_(config.num_layers) {}
 
-  void BeginStep(int64_t num_tiles);
-  void EndStep();
+  // Returns how many bytes the step needs. Unless that is 0, give them to Place.
+  int64_t BeginStep(int64_t num_tiles);
+  void Place(std::byte* memory);
 
   // These return null if the layer has nothing staged, or another layer has taken its turn since.
   const StagedTiles* ForAppend(int64_t layer);
@@ -43,9 +44,14 @@ class Staging {
     bool read_late = false;  // in some step, after another layer's append: its keys are shared
   };
 
+  int64_t BytesOf(const Layer& layer) const {
+    return layer.tiles ? num_tiles_ * layer.tiles->layout.tile_bytes : 0;
+  }
+
   const CacheConfig& config_;
   std::vector<Layer> layers_;
-  Scratch memory_;
+  int64_t num_tiles_ = 0;
+  int64_t own_bytes_ = 0;
   bool in_use_ = false;
   int64_t last_appended_ = -1;
   int64_t has_turn_ = -1;

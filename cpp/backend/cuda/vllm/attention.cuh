@@ -3,11 +3,9 @@
 // split, a second kernel merges the parts.
 #pragma once
 
-#include "backend/cuda/warp_attention.cuh"
+#include "backend/cuda/vllm/warp_attention.cuh"
 
-extern __shared__ float4 kvffi_shared_memory[];
-
-namespace kvffi::cuda {
+namespace kvffi::cuda::vllm {
 
 constexpr int kMaxWarps = 8;
 constexpr int kMergeThreads = 128;
@@ -36,7 +34,7 @@ struct BlockMemory {
 // The query heads of a thread block.
 struct Heads {
   KVFFI_DEVICE Heads(const Attention& job, int rows) {
-    const auto batches = static_cast<uint32_t>(DivideUp(job.group, rows));
+    const auto batches = static_cast<uint32_t>(CeilDiv(job.group, rows));
     const auto kv_heads = static_cast<uint32_t>(job.pages.num_heads);
     const uint32_t skipped = blockIdx.x % batches * rows;
     seq = blockIdx.x / batches / kv_heads;
@@ -76,7 +74,7 @@ KVFFI_DEVICE Partial Merge(int count, PartAt part_at) {
 template <typename Type, int R>
 KVFFI_DEVICE void LoadQueries(const Attention& job, Heads heads, float* query) {
   const int size = job.pages.head_size;
-  const float scale = 1.44269504F * rsqrtf(size);  // to base 2
+  const float scale = kLog2E * rsqrtf(size);  // to base 2
   for (int i = threadIdx.x; i < R * size; i += blockDim.x) {
     const int r = i / kOctet % R;
     const int channel = i / (kOctet * R) * kOctet + i % kOctet;
@@ -131,9 +129,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, R <= 4 ? 2 : 1)
 
   const int64_t begin = blockIdx.y * split.part_tokens;
   const int64_t end = Lesser(length, begin + split.part_tokens);
-  const int step = blockDim.x / kWarpSize * kTileTokens;
-  for (int64_t first = begin + warp * kTileTokens; first < end; first += step) {
-    attention.AddTile(first, Lesser(kTileTokens, end - first));
+  const int step = blockDim.x / kWarpSize * kWarpTokens;
+  for (int64_t first = begin + warp * kWarpTokens; first < end; first += step) {
+    attention.AddTile(first, Lesser(kWarpTokens, end - first));
   }
   attention.Finish();
   __syncthreads();  // every thread reads all warps' results
@@ -161,10 +159,10 @@ __global__ void __launch_bounds__(kMergeThreads) MergeKernel(SplitAttention spli
 inline SplitAttention Split(const Attention& job, int64_t unsplit_blocks) {
   constexpr int64_t kEnoughBlocks = 2048;
   constexpr int64_t kLeastTokens = 512;
-  const int64_t wanted = Lesser(job.parts.count, DivideUp(kEnoughBlocks, unsplit_blocks));
+  const int64_t wanted = Lesser(job.parts.count, CeilDiv(kEnoughBlocks, unsplit_blocks));
   if (wanted <= 1 || job.max_length <= kLeastTokens) return {job, 1, job.max_length};
-  const int64_t tokens = DivideUp(job.max_length, wanted * kLeastTokens) * kLeastTokens;
-  return {job, DivideUp(job.max_length, tokens), tokens};
+  const int64_t tokens = CeilDiv(job.max_length, wanted * kLeastTokens) * kLeastTokens;
+  return {job, CeilDiv(job.max_length, tokens), tokens};
 }
 
 template <typename Type, int R, bool kWholeOctets>
@@ -173,7 +171,7 @@ Status AttendWith(const Attention& job, Stream stream) {
   constexpr int kMostSharedBytes = 96 << 10;      // what every GPU from sm_80 on can give
   const auto kernel = AttendKernel<Type, R, kWholeOctets>;
   const int64_t kv_rows = job.num_seqs * job.pages.num_heads;
-  const int64_t blocks = kv_rows * DivideUp(job.group, R);
+  const int64_t blocks = kv_rows * CeilDiv(job.group, R);
   const SplitAttention split = Split(job, blocks);
   const BlockMemory<R> memory = {job.pages.head_size};
   // A long context that stays whole makes up for its few thread blocks with more warps.
@@ -206,4 +204,4 @@ inline Status Attend(const Attention& job, Stream stream) {
   return job.bfloat16 ? AttendAs<BFloat16>(job, stream) : AttendAs<Float16>(job, stream);
 }
 
-}  // namespace kvffi::cuda
+}  // namespace kvffi::cuda::vllm

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import kvffi
-from reference import assert_close, attention, make_cache, normal, relative_error, rotate, stored
+from gpu import cache_on
+from reference import DTYPES, assert_close, attention, normal, relative_error, rotate, stored, wide
 
 LAYERS, HEADS, KV_HEADS, SIZE, PAGES = 2, 4, 2, 16, 14
 STORAGE_ERROR = {None: 0, "q8": 0.02, "q4": 0.3}
@@ -45,14 +46,16 @@ class Model:
 
 
 class History:
-    def __init__(self, seed, page_size, kv_dtype, inline):
+    def __init__(self, seed, page_size, kv_dtype, inline, device):
+        self.dtype = "float32" if device == "cpu" else "float16"
         self.rng = np.random.default_rng(seed)
         self.page_size, self.kv_dtype, self.inline = page_size, kv_dtype, inline
-        self.cache = make_cache(
+        self.cache = cache_on(
+            device,
             head_dim=SIZE,
             max_tokens=PAGES * page_size,
             page_size=page_size,
-            dtype="float32",
+            dtype=self.dtype,
             kv_dtype=kv_dtype,
             rope=kvffi.Rope(inline=True) if inline else None,
             layer_windows=[None, 11],
@@ -69,12 +72,11 @@ class History:
         seq = ids[self.number(0, len(ids) - 1)] if ids else self.add()
         return seq, self.models[seq]
 
-    @staticmethod
-    def kv_of(tokens):
+    def kv_of(self, tokens):
         """Equal tokens have equal keys and values, as prefix reuse assumes."""
         shape = (2, LAYERS, KV_HEADS, SIZE)
-        rows = [normal(np.random.default_rng(token), shape, "float32") for token in tokens]
-        return np.array(rows, np.float32).reshape(-1, *shape).transpose(1, 2, 0, 3, 4)
+        rows = [normal(np.random.default_rng(token), shape, self.dtype) for token in tokens]
+        return np.array(rows, DTYPES[self.dtype]).reshape(-1, *shape).transpose(1, 2, 0, 3, 4)
 
     def add(self):
         self.next_id += 1
@@ -174,9 +176,9 @@ class History:
                 self.models[seq] = model
 
     def check_layer(self, layer, ids, models, counts):
-        q = normal(self.rng, (sum(counts), HEADS, SIZE), "float32")
+        q = normal(self.rng, (sum(counts), HEADS, SIZE), self.dtype)
         new = [model.kv[:, layer, -n:] for model, n in zip(models, counts, strict=True)]
-        out = np.from_dlpack(self.cache.attention(layer, q, *np.concatenate(new, axis=1)))
+        out = wide(self.cache.attention(layer, q, *np.concatenate(new, axis=1)))
         rows = iter(zip(q[:, None], out[:, None], strict=True))
         for seq, model, count in zip(ids, models, counts, strict=True):
             held = stored(self.cache, seq) if self.kv_dtype else model.kv
@@ -187,7 +189,8 @@ class History:
                     query, k = rotate(query, [len(k) - 1]), rotate(k, range(len(k)))
                 window = np.s_[-11 if layer else 0 :]
                 want = attention(query, k[window], v[window])
-                assert_close(got, want, "float32", 100 if self.kv_dtype else 1)
+                exact = self.dtype == "float32"
+                assert_close(got, want, self.dtype, 4 if not exact else 100 if self.kv_dtype else 1)
 
     def check(self):
         stats = self.cache.stats()
@@ -201,7 +204,7 @@ class History:
             held = stored(self.cache, seq)
             assert held.shape == model.kv.shape
             if model.tokens:
-                assert relative_error(held, model.kv) <= STORAGE_ERROR[self.kv_dtype]
+                assert relative_error(held, wide(model.kv)) <= STORAGE_ERROR[self.kv_dtype]
 
     def run(self, calls):
         actions = [self.add, self.remove, self.fork, self.fork, self.pop, self.pop, self.window]
@@ -223,5 +226,5 @@ class History:
     ("page_size", "kv_dtype"),
     [(3, None), (4, None), (16, None), (24, None), (16, "q8"), (32, "q4")],
 )
-def test_random_history(seed, page_size, kv_dtype):
-    History(seed, page_size, kv_dtype, inline=seed % 2).run(250)
+def test_random_history(device, seed, page_size, kv_dtype):
+    History(seed, page_size, kv_dtype, seed % 2, device).run(250 if device == "cpu" else 80)

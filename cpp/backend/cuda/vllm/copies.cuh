@@ -1,9 +1,9 @@
 // Kernels that move tokens into and out of their slots, and that copy blocks.
 #pragma once
 
-#include "backend/cuda/common.cuh"
+#include "backend/cuda/vllm/layout.cuh"
 
-namespace kvffi::cuda {
+namespace kvffi::cuda::vllm {
 
 constexpr int kCopyThreads = 256;
 
@@ -57,4 +57,4 @@ inline Status CopyBlocks(const BlockCopy& job, Stream stream) {
   return Launch(CopyBlocksKernel, job, grid, kCopyThreads, 0, stream);
 }
 
-}  // namespace kvffi::cuda
+}  // namespace kvffi::cuda::vllm

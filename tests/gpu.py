@@ -8,8 +8,9 @@ import numpy as np
 import tvm_ffi
 from numpy.lib.array_utils import byte_bounds
 
-from kvffi import _ffi, vllm
-from reference import to_numpy
+from kvffi import vllm
+from kvffi._arrays import copy_to
+from reference import make_cache, to_numpy
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -23,10 +24,6 @@ class _TensorHead(ctypes.Structure):
         ("ndim", ctypes.c_int32),
         ("type_code", ctypes.c_uint8),
     )
-
-
-def copy_to(tensor, device):
-    return _ffi.get("kvffi._copy_to")(tensor, tvm_ffi.device(device))
 
 
 def view(memory, offset, like):
@@ -62,6 +59,28 @@ def put(array, device="cuda:0"):
 
 def get(tensor):
     return to_numpy(copy_to(tensor, "cpu"))
+
+
+class HostArguments:
+    """A cache on any device, whose methods take NumPy arrays. The real one is `cache`."""
+
+    def __init__(self, cache):
+        self.cache = cache
+
+    def __contains__(self, seq):
+        return seq in self.cache
+
+    def __getattr__(self, name):
+        member, device = getattr(self.cache, name), str(self.cache.device)
+        if device == "cpu:0" or not name.endswith(("attention", "append", "write")):
+            return member
+        return lambda *args, **named: member(
+            *(put(x, device) if isinstance(x, np.ndarray) else x for x in args), **named
+        )
+
+
+def cache_on(device, **options):
+    return HostArguments(make_cache(device=device, **options))
 
 
 def scratch_for(query, max_context_len):

@@ -1,0 +1,155 @@
+"""The kernels of kernels.py for CUDA, over the same weights. They are plain, and not tuned.
+
+A kernel on a GPU cannot raise, so an index that is out of range gives NaN.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import tirx as tir
+
+from .kernels import PANEL, Epilogue, panels
+from .tir_builder import argument, built, kernel, loop, when
+
+_THREADS = 128
+_SLICES = _THREADS // PANEL  # of a product's depth, which a block's threads share
+_ROWS = 4  # that a block multiplies with its panel
+
+
+def _over(axis: str, count: Any) -> Any:
+    return loop(count, lambda start, stop: tir.thread_binding(start, stop, axis))
+
+
+def _sync() -> None:
+    tir.evaluate(tir.tvm_storage_sync("shared"))
+
+
+def matmul(depth: int, width: int, epilogue: Epilogue, residual_share: float = 1.0) -> Any:
+    """A block takes one panel and a few rows."""
+    dtype = "float16" if epilogue == "float16" else "float32"
+    n = tirx.Var("n", "int64")
+    with kernel() as builder:
+        x = argument("x", (n, depth))
+        weight = argument("weight", (panels(width), depth, PANEL), "float16")
+        residual = argument("residual", (n, width)) if epilogue == "residual" else None
+        out = argument("out", (n, width), dtype)
+        with (
+            _over("blockIdx.x", panels(width)) as panel,
+            _over("blockIdx.y", tir.ceildiv(n, _ROWS)) as block,
+            _over("threadIdx.x", _THREADS) as thread,
+        ):
+            column, own = thread % PANEL, thread // PANEL
+            sums = tir.alloc_buffer((_ROWS,), "float32", scope="local")
+            slices = tir.alloc_buffer((_ROWS, _THREADS), "float32", scope="shared")
+            for i in range(_ROWS):
+                tir.buffer_store(sums, tir.float32(0), [i])
+            with loop(-(-depth // _SLICES)) as turn, when(turn * _SLICES + own < depth):
+                k = turn * _SLICES + own
+                entry = tir.bind(tir.Cast("float32", weight[panel, k, column]))
+                for i in range(_ROWS):
+                    row = tir.min(block * _ROWS + i, n - 1)
+                    tir.buffer_store(sums, entry * x[row, k] + sums[i], [i])
+            for i in range(_ROWS):
+                tir.buffer_store(slices, sums[i], [i, thread])
+            _sync()
+            row, j = block * _ROWS + own, panel * PANEL + column
+            with when(tirx.all(own < _ROWS, row < n, j < width)):
+                value = sum(slices[own, i * PANEL + column] for i in range(_SLICES))
+                if residual is not None:
+                    value += residual[row, j] * residual_share
+                tir.buffer_store(out, tir.Cast(dtype, value), [row, j])
+    return built(builder)
+
+
+def rms_norm(width: int, eps: float) -> Any:
+    """A block takes one row."""
+    n, turns = tirx.Var("n", "int64"), -(-width // _THREADS)
+    with kernel() as builder:
+        x, weight = argument("x", (n, width)), argument("weight", (width,))
+        out = argument("out", (n, width))
+        with _over("blockIdx.x", n) as row, _over("threadIdx.x", _THREADS) as thread:
+            total = tir.alloc_buffer((1,), "float32", scope="local")
+            shares = tir.alloc_buffer((_THREADS,), "float32", scope="shared")
+            tir.buffer_store(total, tir.float32(0), [0])
+            with loop(turns) as turn, when((j := turn * _THREADS + thread) < width):
+                tir.buffer_store(total, x[row, j] * x[row, j] + total[0], [0])
+            tir.buffer_store(shares, total[0], [thread])
+            _sync()
+            tir.buffer_store(total, tir.float32(0), [0])
+            with loop(_THREADS) as i:
+                tir.buffer_store(total, total[0] + shares[i], [0])
+            scale = tir.bind(tir.rsqrt(total[0] / width + eps))
+            with loop(turns) as turn, when((j := turn * _THREADS + thread) < width):
+                tir.buffer_store(out, x[row, j] * scale * weight[j], [row, j])
+    return built(builder)
+
+
+def _fill(rows: Any, width: int, value: Callable[[Any, Any], Any]) -> None:
+    """Declares the result, and has a thread store each ``value(row, column)``."""
+    out = argument("out", (rows, width))
+    with (
+        _over("blockIdx.x", rows) as row,
+        _over("blockIdx.y", -(-width // _THREADS)) as block,
+        _over("threadIdx.x", _THREADS) as thread,
+        when((j := block * _THREADS + thread) < width),
+    ):
+        tir.buffer_store(out, tir.Cast("float32", value(row, j)), [row, j])
+
+
+def _guarded(index: Any, size: Any, value: Callable[[Any], Any]) -> Any:
+    index = tir.Cast("int64", index)
+    inside = tirx.all(index >= 0, index < size)
+    return tir.if_then_else(inside, tir.Cast("float32", value(index)), tir.float32("nan"))
+
+
+def swiglu(width: int) -> Any:
+    """``out = silu(gate) * up``."""
+    n = tirx.Var("n", "int64")
+    with kernel() as builder:
+        x = argument("x", (n, 2 * width))
+        _fill(n, width, lambda i, j: x[i, j] / (tir.exp(-x[i, j]) + 1.0) * x[i, width + j])
+    return built(builder)
+
+
+def widen(width: int) -> Any:
+    """float16 rows as float32."""
+    n = tirx.Var("n", "int64")
+    with kernel() as builder:
+        x = argument("x", (n, width), "float16")
+        _fill(n, width, lambda i, j: x[i, j])
+    return built(builder)
+
+
+def embed(vocab: int, width: int) -> Any:
+    """Rows of a packed matrix."""
+    n = tirx.Var("n", "int64")
+    with kernel() as builder:
+        ids = argument("ids", (n,), "int32")
+        table = argument("table", (panels(vocab), width, PANEL), "float16")
+        _fill(
+            n,
+            width,
+            lambda i, j: _guarded(ids[i], vocab, lambda at: table[at // PANEL, j, at % PANEL]),
+        )
+    return built(builder)
+
+
+def take_rows(width: int) -> Any:
+    """``out[i] = x[positions[i]]``."""
+    n, count = tirx.Var("n", "int64"), tirx.Var("count", "int64")
+    with kernel() as builder:
+        x, positions = argument("x", (n, width)), argument("positions", (count,), "int32")
+        _fill(count, width, lambda i, j: _guarded(positions[i], n, lambda at: x[at, j]))
+    return built(builder)
+
+
+def last_row(width: int) -> Any:
+    """``out = x[-1:]``."""
+    n = tirx.Var("n", "int64")
+    with kernel() as builder:
+        x = argument("x", (n, width))
+        _fill(1, width, lambda _, j: _guarded(n - 1, n, lambda at: x[at, j]))
+    return built(builder)
