@@ -29,6 +29,7 @@ import kvffi  # noqa: E402
 import workload  # noqa: E402
 from kvffi.llm.generation import Report  # noqa: E402
 from kvffi.llm.model import Model  # noqa: E402
+from kvffi.stores._chain import Chain  # noqa: E402
 from valkey_server import ValkeyServer  # noqa: E402
 
 # Layers, query heads, KV heads and head size.
@@ -70,7 +71,7 @@ def read_rates(shape: tuple[int, ...], size: int, url: str, folder: str) -> dict
     cache.write(0, *bits.view(np.float16))
     server.publish(0, prompt)
     files.publish(0, prompt)
-    keys, buffer = server._keys(list(prompt), ""), memoryview(bytearray(bits.nbytes))
+    keys, buffer = Chain(cache, list(prompt), "").keys, memoryview(bytearray(bits.nbytes))
 
     def restore(prefixes: kvffi.PrefixStore) -> None:
         cache.clear()

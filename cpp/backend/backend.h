@@ -32,7 +32,7 @@ struct TokenRange {
 // Rows cover the step's tokens, in the order of the batch.
 struct AttentionArgs {
   int64_t layer;
-  int64_t window;  // if positive, a query sees only this many latest positions
+  Reach reach;
   float scale;
   HeadRows q;
   HeadRows out;
@@ -61,7 +61,8 @@ class Backend : public PageStore {
   virtual void WriteZeros(int64_t layer) = 0;
   // Applies the layer's RoPE in either mode. The other attentions apply it only if it is inline.
   virtual void AppendAndAttend(const AttentionArgs& args, HeadRows k, HeadRows v) = 0;
-  // Over what the layer held before the step, and `with_step` over what it has appended too.
+  // The layer's sinks count wherever the step's own tokens are among the keys, and so once in a
+  // merge. Over what the layer held before the step, and `with_step` over what it has appended too.
   virtual void Attend(const AttentionArgs& args, bool with_step) = 0;
   virtual void AttendUnstored(const AttentionArgs& args, const UnstoredKeys& keys) = 0;
   virtual void KeepStep() = 0;  // if it raises, the step is still open

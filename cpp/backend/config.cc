@@ -6,6 +6,73 @@ namespace kvffi {
 namespace {
 
 constexpr int64_t kMaxPageSize = int64_t{1} << 20;
+constexpr int64_t kDefaultContextTokens = int64_t{1} << 22;
+
+// Positions are counted in one way for the whole step.
+void CheckRopes(const CacheConfig& config) {
+  const RopeMode first = config.HasRope(RopeMode::kNormal) ? RopeMode::kNormal : RopeMode::kInline;
+  for (int64_t layer = 0; layer < config.num_layers; ++layer) {
+    const RopeMode mode = config.RopeOf(layer).mode;
+    if (mode == RopeMode::kNone) continue;
+    if (config.latent()) {
+      Fail(Error::kValue, "an MLA cache takes no rope; rotate the positional channels beforehand");
+    }
+    if (mode != first) {
+      Fail(Error::kValue, "in layer ", layer, ", rope is inline, but another layer's is not");
+    }
+    if (mode == RopeMode::kInline && config.retrieval) {
+      Fail(Error::kValue, "retrieval summarizes keys as they are stored, so it cannot work with ",
+           "inline RoPE, which a compiled model's sliding window brings too");
+    }
+  }
+}
+
+void ListRopes(CacheConfig& config) {
+  for (const LayerConfig& layer : config.layers) {
+    const bool is_local = layer.reach.limited() && config.local_rope.mode != RopeMode::kNone;
+    const Rope& rope = is_local ? config.local_rope : layer.rope;
+    const auto known = std::ranges::find(config.ropes, rope.rotation, &Rope::rotation);
+    config.rope_of.push_back(static_cast<int32_t>(known - config.ropes.begin()));
+    if (known == config.ropes.end()) config.ropes.push_back(rope);
+  }
+}
+
+// Groups that free nothing come first.
+void FormGroups(CacheConfig& config) {
+  CheckRange("_num_groups", config.num_groups, 1, config.num_layers);
+  std::vector<LayerGroup>& groups = config.groups;
+  std::vector<int64_t> hands;  // by group: which of the `num_groups` it was dealt to
+  config.places.resize(config.num_layers);
+  for (const bool frees : {false, true}) {
+    if (frees && groups.empty()) {
+      const int64_t pages =
+          config.context_pages > 0
+              ? config.context_pages
+              : std::max(config.num_pages, kDefaultContextTokens / config.page_size);
+      LayerShape shape = config.shape(0);
+      shape.storage = {shape.dtype, shape.dtype};
+      groups.push_back({shape, {}, 0, pages});
+      hands.push_back(-1);
+    }
+    for (int64_t i = 0; i < config.num_layers; ++i) {
+      const LayerConfig& layer = config.layers[i];
+      if (layer.frees != frees) continue;
+      const LayerGroup own = {
+          layer.shape, frees ? layer.reach : Reach(), 0,
+          frees ? std::min(config.num_pages, config.window_pages) : config.num_pages};
+      size_t at = 0;
+      while (at < groups.size() &&
+             (groups[at].shape != own.shape || groups[at].freeing != own.freeing ||
+              hands[at] != i % config.num_groups))
+        ++at;
+      if (at == groups.size()) {
+        groups.push_back(own);
+        hands.push_back(i % config.num_groups);
+      }
+      config.places[i] = {static_cast<int32_t>(at), static_cast<int32_t>(groups[at].num_layers++)};
+    }
+  }
+}
 
 }  // namespace
 
@@ -29,44 +96,73 @@ int64_t PagesFor(int64_t max_tokens, int64_t page_size) {
                  CheckRange("page_size", page_size, 1, kMaxPageSize));
 }
 
+void CheckHeads(const LayerShape& shape) {
+  if (shape.num_qo_heads % shape.num_kv_heads == 0) return;
+  Fail(Error::kValue, "num_qo_heads (", shape.num_qo_heads,
+       ") must be a multiple of num_kv_heads (", shape.num_kv_heads, ")");
+}
+
+bool CacheConfig::HasRope(RopeMode mode) const {
+  return std::ranges::find(ropes, mode, &Rope::mode) != ropes.end();
+}
+
+bool CacheConfig::HasOneShape() const {
+  return std::ranges::all_of(layers,
+                             [&](const LayerConfig& layer) { return layer.shape == shape(0); });
+}
+
 int64_t CacheConfig::BytesPerToken() const {
   int64_t anchors = 0;  // entries for each page
   for (int64_t layer = 0; retrieval && layer < num_layers; ++layer) {
-    anchors += IsSparseLayer(layer) ? num_kv_heads * retrieval->AnchorWidth(*this) : 0;
+    anchors +=
+        IsSparseLayer(layer) ? shape(layer).num_kv_heads * retrieval->AnchorWidth(shape(layer)) : 0;
   }
-  return num_layers * num_kv_heads * PairSize(storage) / kTileTokens +
-         CeilDiv(anchors * ElementBytes(dtype), page_size);
+  int64_t bytes = CeilDiv(anchors * ElementBytes(dtype), page_size);
+  for (const LayerGroup& group : groups) bytes += group.BytesPerToken();
+  return bytes;
 }
 
-void CacheConfig::FormGroups() {
-  groups.assign(CheckRange("_num_groups", num_groups, 1, num_layers), {*this, 0, num_pages});
-  places.clear();
-  for (int64_t layer = 0; layer < num_layers; ++layer) {
-    const auto group = static_cast<int32_t>(layer % num_groups);
-    places.push_back({group, static_cast<int32_t>(groups[group].num_layers++)});
+std::vector<LayerConfig> CacheConfig::DefaultLayers() const {
+  std::vector<LayerConfig> alike(num_layers, {*this, rope});
+  for (size_t i = 0; i < layer_windows.size(); ++i)
+    alike[i].reach.window = static_cast<int32_t>(layer_windows[i]);
+  return alike;
+}
+
+void CacheConfig::Complete() {
+  Check();
+  if (layers.empty()) layers = DefaultLayers();
+  // However the layers were described, what is left to describe them is the same.
+  static_cast<LayerShape&>(*this) = shape(0);
+  rope = layers[0].rope;
+  layer_windows.clear();
+  for (const LayerConfig& layer : layers) {
+    layer_windows.push_back(layer.reach.window);
+    most_qo_heads = std::max(most_qo_heads, layer.shape.num_qo_heads);
   }
+  if (std::ranges::max(layer_windows) == 0) layer_windows.clear();
+  ListRopes(*this);
+  CheckRopes(*this);
+  FormGroups(*this);
 }
 
 PagingConfig CacheConfig::ForPaging() const {
-  PagingConfig paging = {page_size, {}, num_layers * num_qo_heads, constant_prefix_hash};
+  PagingConfig paging = {page_size, {}, ImportancePerToken(), constant_prefix_hash};
   for (const LayerGroup& group : groups) {
-    paging.groups.push_back({group.num_pages, group.shape.quantized()});
+    paging.groups.push_back({group.num_pages, group.shape.quantized(), group.freeing});
   }
   return paging;
 }
 
 void CacheConfig::Check() const {
   CheckRange("num_layers", num_layers, 1, 4096);
-  CheckRange("num_qo_heads", num_qo_heads, 1, 4096);
-  CheckRange("num_kv_heads", num_kv_heads, 1, 4096);
+  CheckRange("num_qo_heads", num_qo_heads, 1, kMaxHeads);
+  CheckRange("num_kv_heads", num_kv_heads, 1, kMaxHeads);
   CheckRange("head_dim", head_dim, 1, latent() ? kMaxDim : kMaxHeadDim);
   CheckRange("latent_dim", latent_dim, 0, head_dim);
   CheckRange("page_size", page_size, 1, kMaxPageSize);
   CheckRange("the number of pages", num_pages, 1, INT32_MAX);
-  if (num_qo_heads % num_kv_heads != 0) {
-    Fail(Error::kValue, "num_qo_heads (", num_qo_heads, ") must be a multiple of num_kv_heads (",
-         num_kv_heads, ")");
-  }
+  CheckHeads(*this);
   if (latent() && storage.k != storage.v) {
     Fail(Error::kValue, "an MLA cache stores keys only, so kv_dtype must be a single type");
   }
@@ -79,12 +175,7 @@ void CacheConfig::Check() const {
          " layers, but has ", layer_windows.size());
   }
   for (const int64_t size : layer_windows) CheckRange("a layer's window", size, 0, kMaxTokens);
-  if (!retrieval) return;
-  retrieval->Check(page_size);
-  if (rope.mode == RopeMode::kInline) {
-    Fail(Error::kValue, "retrieval summarizes keys as they are stored, so it cannot work with ",
-         "inline RoPE, which a compiled model's sliding window brings too");
-  }
+  if (retrieval) retrieval->Check(page_size);
 }
 
 }  // namespace kvffi

@@ -6,8 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "backend/rope.h"
-#include "format/layer_shape.h"
+#include "backend/layer_config.h"
 #include "paging/step_plan.h"
 
 namespace kvffi {
@@ -45,11 +44,17 @@ struct RetrievalConfig {
   float sharpness() const { return anchor == Anchor::kMean ? 4 : 1; }
 };
 
-// Layers of one shape, which share a pool. A page holds all of them.
+// Layers of one shape that free the same pages, if any. They share a pool, whose pages hold them
+// all.
 struct LayerGroup {
   LayerShape shape;
-  int64_t num_layers;
+  Reach freeing;
+  int64_t num_layers;  // 0 in the group that only counts tokens, if every layer frees
   int64_t num_pages;
+
+  int64_t BytesPerToken() const {
+    return num_layers * shape.num_kv_heads * shape.PairSize(shape.storage) / kTileTokens;
+  }
 };
 
 struct LayerPlace {
@@ -57,7 +62,8 @@ struct LayerPlace {
   int32_t index;  // among the group's layers
 };
 
-// The inherited shape is the cache's own, which every group has so far.
+// The inherited shape, `rope` and `layer_windows` are what a layer has unless `layers` says
+// otherwise.
 struct CacheConfig : LayerShape {
   int64_t num_layers = 0;
   int64_t num_pages = 0;
@@ -65,7 +71,12 @@ struct CacheConfig : LayerShape {
   int64_t first_layer = 0;             // in the whole model, for a pipeline stage
   std::vector<int64_t> layer_windows;  // empty, or for each layer its window or 0
   Rope rope;
-  Rope local_rope;  // if it has a mode, it serves the layers that have a window
+  Rope local_rope;                  // if it has a mode, it serves the layers that have a window
+  std::vector<LayerConfig> layers;  // if empty, Complete makes them the DefaultLayers
+  bool layers_given = false;
+  int64_t window_pages = kNoLimit;  // in the pool of each window group, if fewer than num_pages
+  // If every layer frees its pages, num_pages does not bound the sequences' lengths, but this does.
+  int64_t context_pages = 0;
   std::optional<RetrievalConfig> retrieval;
   DLDevice device = {kDLCPU, 0};
   // A GPU takes the scratch for steps of this size at once. Larger ones make it grow.
@@ -75,20 +86,24 @@ struct CacheConfig : LayerShape {
   bool constant_prefix_hash = false;
   int64_t num_groups = 1;
 
-  // Filled in by FormGroups.
+  // Filled in by Complete.
   std::vector<LayerGroup> groups;
   std::vector<LayerPlace> places;  // by layer
+  std::vector<Rope> ropes;         // without repeats
+  std::vector<int32_t> rope_of;    // by layer
+  int64_t most_qo_heads = 0;       // of any layer
 
-  const LayerShape& shape(int64_t layer) const { return groups[places[layer].group].shape; }
-  int64_t window(int64_t layer) const { return layer_windows.empty() ? 0 : layer_windows[layer]; }
-  bool HasLocalRope(int64_t layer) const {
-    return window(layer) > 0 && local_rope.mode != RopeMode::kNone;
-  }
-  const Rope& RopeOf(int64_t layer) const { return HasLocalRope(layer) ? local_rope : rope; }
+  const LayerShape& shape(int64_t layer) const { return layers[layer].shape; }
+  const Rope& RopeOf(int64_t layer) const { return ropes[rope_of[layer]]; }
+  bool HasRope(RopeMode mode) const;  // in any layer
+  bool HasOneShape() const;
+  bool FreesPages() const { return groups.back().freeing.limited(); }
   int64_t BytesPerToken() const;  // anchors included
+  int64_t ImportancePerToken() const { return num_layers * most_qo_heads; }
 
   bool IsSparseLayer(int64_t layer) const {
-    return retrieval && first_layer + layer >= retrieval->dense_layers && window(layer) == 0;
+    return retrieval && first_layer + layer >= retrieval->dense_layers &&
+           !layers[layer].reach.limited();
   }
   // Whether attention over all that the layer holds reads only chosen pages of this sequence.
   bool ReadsSparsely(int64_t layer, const SequencePlan& seq) const {
@@ -98,11 +113,15 @@ struct CacheConfig : LayerShape {
 
   // Raises ValueError for a setting that is out of range or contradicts another.
   void Check() const;
-  void FormGroups();
+  std::vector<LayerConfig> DefaultLayers() const;  // after Check
+  void Complete();                                 // checks too
   PagingConfig ForPaging() const;
 };
 
 inline constexpr int64_t kMaxHeadDim = 512;  // but for MLA
+inline constexpr int64_t kMaxHeads = 4096;
+
+void CheckHeads(const LayerShape& shape);  // that the query heads share the KV heads evenly
 
 // Pages for `max_tokens`, with both numbers checked.
 int64_t PagesFor(int64_t max_tokens, int64_t page_size);

@@ -1,6 +1,6 @@
 #include "cache/contents.h"
 
-#include <tvm/ffi/container/tuple.h>
+#include <tvm/ffi/container/array.h>
 
 #include "cache/functions.h"
 #include "support/device.h"
@@ -9,25 +9,107 @@
 namespace kvffi {
 namespace {
 
-void CheckContents(const CacheConfig& config, const TensorArg& rows, int64_t tokens, int64_t dim) {
+int64_t CheckRows(const CacheConfig& config, const TensorArg& rows, Side side, int64_t tokens) {
+  if (!config.HasOneShape()) {
+    Fail(Error::kValue, "the layers differ in shape, so ", rows.name(), " needs a tensor for each");
+  }
   rows.On(config.device).Type(config.dtype);
-  rows.Shape({config.num_layers, tokens, config.num_kv_heads, dim}).ContiguousRows();
+  return rows.Shape({config.num_layers, tokens, config.num_kv_heads, config.dim(side)})
+      .ContiguousRows()
+      .size(1);
 }
 
-ffi::Tuple<ffi::Tensor, ffi::Tensor> Read(Cache cache, int64_t id, int64_t begin,
-                                          ffi::Optional<int64_t> given_end) {
+// Each layer's rows, from a tensor of [layer, token, KV head, channel], or from a list with one of
+// [token, KV head, channel] for each. `tokens` may be kAnySize, and is then set.
+std::vector<HeadRows> RowsOf(const CacheConfig& config, const char* name, ffi::AnyView contents,
+                             Side side, int64_t& tokens) {
+  std::vector<HeadRows> rows;
+  if (const auto view = contents.try_cast<ffi::TensorView>()) {
+    const TensorArg all(name, *view);
+    tokens = CheckRows(config, all, side, tokens);
+    for (int64_t i = 0; i < config.num_layers; ++i) rows.push_back(HeadRows::OfLayer(all, i));
+    return rows;
+  }
+  const auto list = contents.try_cast<ffi::Array<ffi::Tensor>>();
+  if (!list)
+    Fail(Error::kType, name, " must be a tensor, or one for each layer, but is ",
+         contents.GetTypeKey());
+  if (std::ssize(*list) != config.num_layers) {
+    Fail(Error::kValue, name, " must have a tensor for each of the ", config.num_layers,
+         " layers, but has ", list->size());
+  }
+  for (const ffi::Tensor& tensor : *list) {
+    const LayerShape& shape = config.shape(std::ssize(rows));
+    const std::string own_name = Concat(name, " of layer ", rows.size());
+    if (!tensor.defined()) Fail(Error::kType, own_name, " must be a tensor, but is None");
+    const TensorArg own(own_name.c_str(), tensor);
+    own.On(config.device).Type(config.dtype).Shape({tokens, shape.num_kv_heads, shape.dim(side)});
+    tokens = own.size(0);
+    rows.push_back(HeadRows::Of(own.ContiguousRows()));
+  }
+  return rows;
+}
+
+void CheckHeld(const Lease& lease, int64_t layer, int64_t begin, int64_t end) {
+  if (begin >= lease.first_held(layer) || begin == end) return;
+  Fail(Error::kValue, "layer ", layer, " has freed its tokens before ", lease.first_held(layer),
+       ", so start cannot be ", begin, "; start there, or read a layer that has no window");
+}
+
+ffi::Tensor ReadLayer(const Lease& lease, int64_t layer, int64_t begin, int64_t end, Side side) {
+  const CacheConfig& config = lease.config();
+  const LayerShape& shape = config.shape(CheckRange("layer", layer, 0, config.num_layers - 1));
+  CheckHeld(lease, layer, begin, end);
+  ffi::Tensor rows = EmptyTensorOn({end - begin, shape.num_kv_heads, shape.dim(side)},
+                                   ToDLDataType(config.dtype), config.device);
+  lease.backend().Read(lease.Tokens(layer, begin, end), side,
+                       HeadRows::Of(TensorArg("the result", rows)));
+  return rows;
+}
+
+// Keys and values: of one layer, or else of all, as RowsOf takes them.
+ffi::Array<ffi::Any> Read(Cache cache, int64_t id, int64_t begin, ffi::Optional<int64_t> given_end,
+                          ffi::Optional<int64_t> layer) {
   const Lease lease(cache->state(), id, Lease::kInspect);
   const CacheConfig& config = lease.config();
   const int64_t end = CheckTokenRange(lease, begin, AsOptional(given_end));
-  const auto read = [&](Side side, int64_t dim) {
-    ffi::Tensor rows = EmptyTensorOn({config.num_layers, end - begin, config.num_kv_heads, dim},
-                                     ToDLDataType(config.dtype), config.device);
+  const auto read = [&](Side side) -> ffi::Any {
+    if (layer.has_value()) return ReadLayer(lease, layer.value(), begin, end, side);
+    if (!config.HasOneShape()) {
+      ffi::Array<ffi::Tensor> list;
+      for (int64_t i = 0; i < config.num_layers; ++i)
+        list.push_back(ReadLayer(lease, i, begin, end, side));
+      return list;
+    }
+    ffi::Tensor rows =
+        EmptyTensorOn({config.num_layers, end - begin, config.num_kv_heads, config.dim(side)},
+                      ToDLDataType(config.dtype), config.device);
     ReadContents(lease, begin, end, side, {"the result", rows});
-    WaitFor(config.device);  // no argument has told which stream the caller will use
     return rows;
   };
-  return ffi::Tuple<ffi::Tensor, ffi::Tensor>(read(Side::kKey, config.head_dim),
-                                              read(Side::kValue, config.v_dim()));
+  ffi::Array<ffi::Any> both = {read(Side::kKey), read(Side::kValue)};
+  WaitFor(config.device);  // no argument has told which stream the caller will use
+  return both;
+}
+
+// Appends tokens. An MLA cache ignores `v`.
+void Write(Cache cache, int64_t id, ffi::AnyView k, ffi::AnyView v) {
+  const CacheConfig& config = cache->config();
+  int64_t tokens = kAnySize;
+  const std::vector<HeadRows> keys = RowsOf(config, "k", k, Side::kKey, tokens);
+  const std::vector<HeadRows> values =
+      config.latent() ? keys : RowsOf(config, "v", v, Side::kValue, tokens);
+  Lease lease(cache->state(), id, Lease::kIdle);
+  const int64_t begin = lease.sequence().length;
+  lease.Grow(tokens);
+  for (int64_t layer = 0; layer < config.num_layers; ++layer) {
+    const int64_t first = std::max(begin, lease.first_wanted(layer));
+    for (const Side side : config.stored_sides()) {
+      lease.backend().Write(lease.Tokens(layer, first, begin + tokens), side,
+                            (side == Side::kKey ? keys : values)[layer].from(first - begin));
+    }
+  }
+  lease.Keep();
 }
 
 }  // namespace
@@ -41,38 +123,22 @@ int64_t CheckTokenRange(const Lease& lease, int64_t begin, std::optional<int64_t
 void ReadContents(const Lease& lease, int64_t begin, int64_t end, Side side,
                   const TensorArg& target) {
   const CacheConfig& config = lease.config();
-  CheckContents(config, target, end - begin, side == Side::kKey ? config.head_dim : config.v_dim());
+  CheckRows(config, target, side, end - begin);
   target.Writable();
+  for (int64_t layer = 0; layer < config.num_layers; ++layer) CheckHeld(lease, layer, begin, end);
   for (int64_t layer = 0; layer < config.num_layers; ++layer) {
     lease.backend().Read(lease.Tokens(layer, begin, end), side, HeadRows::OfLayer(target, layer));
   }
 }
 
-void WriteContents(CacheState& cache, SeqId id, const TensorArg& k,
-                   const std::optional<TensorArg>& v) {
-  const CacheConfig& config = cache.config;
-  CheckContents(config, k, kAnySize, config.head_dim);
-  if (!v && !config.latent()) Fail(Error::kType, "v must be a tensor, but is None");
-  const TensorArg& values = v && !config.latent() ? *v : k;
-  CheckContents(config, values, k.size(1), config.head_dim);
-  Lease lease(cache, id, Lease::kIdle);
-  const int64_t begin = lease.sequence().length;
-  lease.Grow(k.size(1));
-  for (int64_t layer = 0; layer < config.num_layers; ++layer) {
-    for (const Side side : config.stored_sides()) {
-      lease.backend().Write(lease.Tokens(layer, begin, begin + k.size(1)), side,
-                            HeadRows::OfLayer(side == Side::kKey ? k : values, layer));
-    }
-  }
-  lease.Keep();
-}
-
 TVM_FFI_STATIC_INIT_BLOCK() {
   GlobalDef()
-      .def("kvffi.cache.read", Read)
-      .def("kvffi.cache.write", [](Cache cache, int64_t id, ffi::TensorView k, MaybeTensor v) {
-        WriteContents(cache->state(), id, {"k", k}, OptionalArg("v", v));
-      });
+      .def("kvffi.cache.read",
+           [](Cache cache, int64_t id, int64_t begin, ffi::Optional<int64_t> end) {
+             return Read(cache, id, begin, end, std::nullopt);
+           })
+      .def("kvffi.cache.read_layer", Read)
+      .def("kvffi.cache.write", Write);
 }
 
 }  // namespace kvffi

@@ -13,8 +13,4 @@ int64_t CheckTokenRange(const Lease& lease, int64_t begin, std::optional<int64_t
 void ReadContents(const Lease& lease, int64_t begin, int64_t end, Side side,
                   const TensorArg& target);
 
-// Appends tokens. An MLA cache ignores `v`.
-void WriteContents(CacheState& cache, SeqId id, const TensorArg& k,
-                   const std::optional<TensorArg>& v);
-
 }  // namespace kvffi

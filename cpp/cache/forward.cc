@@ -1,4 +1,6 @@
 // PagedKVCache: beginning, ending and undoing a step, and committing trees.
+#include <numeric>
+
 #include "cache/late_window.h"
 #include "cache/paged_kv_cache.h"
 
@@ -32,7 +34,31 @@ void CheckBatch(CacheState& cache, Ints ids, Ints lengths, std::optional<Ints> t
     const CachedSequence& seq = cache.sequences.Find(ids[i]);
     CheckIdle(ids[i], seq);
     CheckUsable(cache, ids[i], seq);
+    cache.CheckCut(ids[i], seq, seq.committed(), "go on from");
     tree ? seq.tree.CheckGrowth(tree->subspan(first, lengths[i])) : CheckCommitted(ids[i], seq);
+  }
+}
+
+// The lengths have been checked.
+void CheckSpans(Ints spans, Ints lengths, bool has_tree) {
+  if (spans.empty()) return;
+  if (has_tree) Fail(Error::kValue, "bidirectional cannot go together with a tree");
+  if (spans.size() % 2 != 0) Fail(Error::kValue, "bidirectional must hold pairs of start and end");
+  std::vector<Span> sorted;
+  for (size_t i = 0; i < spans.size(); i += 2) sorted.push_back({spans[i], spans[i + 1]});
+  std::ranges::sort(sorted, {}, &Span::begin);
+  const int64_t total = std::reduce(lengths.begin(), lengths.end());
+  int64_t earlier_end = 0;
+  int64_t sequence_end = 0;
+  for (const auto [begin, end] : sorted) {
+    const std::string span = Concat("bidirectional has the span (", begin, ", ", end, "), which ");
+    if (begin >= end) Fail(Error::kValue, span, "must end after its start");
+    if (begin < 0 || end > total)
+      Fail(Error::kValue, span, "lies outside the step's ", total, " tokens");
+    if (begin < std::exchange(earlier_end, end)) Fail(Error::kValue, span, "overlaps another");
+    for (; sequence_end <= begin; lengths = lengths.subspan(1)) sequence_end += lengths.front();
+    if (end > sequence_end)
+      Fail(Error::kValue, span, "crosses into another sequence at ", sequence_end);
   }
 }
 
@@ -70,8 +96,8 @@ void TellAll(const Listeners& listeners, Event event) {
 
 }  // namespace
 
-void PagedKVCacheObj::BeginForward(Ints ids, Ints lengths, std::optional<Ints> tree,
-                                   int64_t ticket) {
+void PagedKVCacheObj::BeginForward(Ints ids, Ints lengths, std::optional<Ints> tree, int64_t ticket,
+                                   Ints spans) {
   CheckIds(ids, "lengths", lengths);
   if (ids.empty()) Fail(Error::kValue, "a step needs at least one sequence");
   CacheLock lock = state_.Lock();
@@ -86,7 +112,8 @@ void PagedKVCacheObj::BeginForward(Ints ids, Ints lengths, std::optional<Ints> t
   AwaitReservations(state_, lock, ids);
   while (step || AnyInUseElsewhere(state_, ids)) state_.Wait(lock);
   CheckBatch(state_, ids, lengths, tree);
-  step.emplace(state_, ids, lengths, tree.value_or(Ints()), ticket);
+  CheckSpans(spans, lengths, tree.has_value());
+  step.emplace(state_, ids, lengths, tree.value_or(Ints()), spans, ticket);
 }
 
 bool PagedKVCacheObj::EndForward(int64_t ticket) {

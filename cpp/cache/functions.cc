@@ -2,12 +2,14 @@
 #include "cache/functions.h"
 
 #include <tvm/ffi/container/tuple.h>
+#include <tvm/ffi/container/variant.h>
 
 #include <cmath>
 
 #include "cache/settings.h"
 #include "format/type_names.h"
 #include "support/device.h"
+#include "support/json.h"
 #include "support/registry.h"
 
 namespace kvffi {
@@ -18,13 +20,14 @@ using ffi::Tensor;
 using ffi::TensorView;
 using Pair = ffi::Tuple<Tensor, Tensor>;
 
-PagedKVCache Create(const OptionMap& map) {
-  Options options(map);
+// A compiled model cannot build a map, so it gives the options as JSON.
+PagedKVCache Create(const ffi::Variant<OptionMap, ffi::String>& given) {
+  const auto text = given.as<ffi::String>();
+  Options options(
+      text ? ffi::Any(ParseJsonObject(std::string(*text), Error::kValue, "the cache's options"))
+                 .cast<OptionMap>()
+           : given.get<OptionMap>());
   CacheConfig config = ReadCacheConfig(options);
-  config.rope = ReadRope(options, config.head_dim);
-  if (config.latent() && config.rope.mode != RopeMode::kNone) {
-    Fail(Error::kValue, "an MLA cache takes no rope; rotate the positional channels beforehand");
-  }
   const auto model_id = options.Get<std::string>("model_id", "");
   options.RefuseUnknown();
   PagedKVCache cache = MakeCache(std::move(config));
@@ -52,7 +55,10 @@ OptionMap Stats(Cache cache) {
           {"sequences", stats.sequences},
           {"prefix_hits", stats.prefix_hits},
           {"reused_tokens", stats.reused_tokens},
-          {"evictions", stats.evictions}};
+          {"evictions", stats.evictions},
+          {"window_bytes_per_token", stats.window_bytes_per_token},
+          {"window_used_bytes", stats.window_used_bytes},
+          {"window_cached_bytes", stats.window_cached_bytes}};
 }
 
 int64_t BytesPerToken(int64_t num_layers, int64_t num_kv_heads, int64_t head_dim, Text k, Text v) {
@@ -62,7 +68,7 @@ int64_t BytesPerToken(int64_t num_layers, int64_t num_kv_heads, int64_t head_dim
   config.head_dim = head_dim;
   config.num_pages = 1;
   config.storage = {ParseStorageType("kv_dtype", k), ParseStorageType("kv_dtype", v)};
-  config.Check();
+  config.Complete();
   return config.BytesPerToken();
 }
 
@@ -71,17 +77,20 @@ double Scale(ffi::Optional<double> scale, TensorView q) {
   return scale.value_or(1 / std::sqrt(static_cast<double>(std::max<int64_t>(1, dim))));
 }
 
-Tensor NewOutput(Cache cache, TensorView q, int64_t v_dim) {
+// Its values have the layer's size, unless `v_dim` is positive.
+Tensor NewOutput(Cache cache, int64_t layer, TensorView q, int64_t v_dim = 0) {
   const CacheConfig& config = cache->config();
-  TensorArg("q", q).On(config.device).Shape({kAnySize, config.num_qo_heads, kAnySize});
-  return ResultTensorOn({q.size(0), q.size(1), v_dim}, ToDLDataType(config.dtype), config.device);
+  const LayerShape& shape = config.shape(CheckRange("layer", layer, 0, config.num_layers - 1));
+  TensorArg("q", q).On(config.device).Shape({kAnySize, shape.num_qo_heads, kAnySize});
+  return ResultTensorOn({q.size(0), q.size(1), v_dim > 0 ? v_dim : shape.v_dim()},
+                        ToDLDataType(config.dtype), config.device);
 }
 
 // Returns the output, or None for a bare DLTensor*, which only its caller can keep alive.
 ffi::Any Attention(Cache cache, int64_t layer, TensorView q, TensorView k, MaybeTensor v,
                    ffi::Optional<double> scale, ffi::AnyView out) {
   ffi::Any result;
-  if (out == nullptr) out = result = NewOutput(cache, q, cache->config().v_dim());
+  if (out == nullptr) out = result = NewOutput(cache, layer, q);
   const auto view = out.try_cast<TensorView>();
   if (!view) Fail(Error::kType, "out must be a tensor, but is ", out.GetTypeKey());
   cache->Attention({layer, Scale(scale, q), {"q", q}, {"out", *view}}, {"k", k},
@@ -91,8 +100,9 @@ ffi::Any Attention(Cache cache, int64_t layer, TensorView q, TensorView k, Maybe
 
 // A call whose results are a new output and its log-sums.
 struct PartialCall {
-  PartialCall(Cache cache, int64_t layer, TensorView q, ffi::Optional<double> scale, int64_t v_dim)
-      : out(NewOutput(cache, q, v_dim)),
+  PartialCall(Cache cache, int64_t layer, TensorView q, ffi::Optional<double> scale,
+              int64_t v_dim = 0)
+      : out(NewOutput(cache, layer, q, v_dim)),
         lse(ResultTensorOn({q.size(0), q.size(1)}, kFloat32, out.device())),
         call{layer, Scale(scale, q), {"q", q}, {"out", out}, {{"lse", lse}}} {}
 
@@ -103,7 +113,7 @@ struct PartialCall {
 
 Pair CrossAttention(Cache cache, int64_t layer, TensorView q, ffi::Optional<double> scale,
                     bool include_step) {
-  const PartialCall part(cache, layer, q, scale, cache->config().v_dim());
+  const PartialCall part(cache, layer, q, scale);
   cache->CrossAttention(part.call, include_step ? StoredKeys::kAll : StoredKeys::kEarlier);
   return Pair(part.out, part.lse);
 }
@@ -133,23 +143,21 @@ void RegisterSequences() {
                                            int64_t sinks) { cache->EnableWindow(id, size, sinks); })
       .def("kvffi.cache.publish", [](Cache cache, int64_t id, const Shape& tokens,
                                      Text salt) { cache->Publish(id, AsInts(tokens), salt); })
-      // For a store behind the cache, which keeps and offers the same tokens.
-      .def("kvffi._prefix.publish",
-           [](Cache cache, int64_t id, const Shape& tokens, Text salt) {
-             return cache->Publish(id, AsInts(tokens), salt);
-           })
-      .def("kvffi._prefix.may_reuse",
-           [](Cache cache, int64_t length) {
-             return cache->MayReuse(CheckRange("a prompt's length", length, 0, kMaxTokens));
-           })
       .def("kvffi.cache.clear", [](Cache cache) { cache->Clear(); })
       .def("kvffi.cache.contains", [](Cache cache, int64_t id) { return cache->Contains(id); })
       .def("kvffi.cache.length", [](Cache cache, int64_t id) { return cache->Length(id); });
 }
 
-void BeginForward(Cache cache, const Shape& ids, const Shape& lengths,
-                  const ffi::Optional<Shape>& tree, int64_t ticket) {
-  cache->BeginForward(AsInts(ids), AsInts(lengths), AsInts(tree), ticket);
+// (cache, ids, lengths, tree or None), and optionally the starts and ends of bidirectional spans.
+void BeginForward(ffi::PackedArgs args, ffi::Any* /*result*/) {
+  if (args.size() != 4 && args.size() != 5) {
+    Fail(Error::kType, "begin_forward takes 4 or 5 arguments, but got ", args.size());
+  }
+  const auto tree = args[3].cast<ffi::Optional<Shape>>();
+  const auto spans = args.size() == 5 ? args[4].cast<ffi::Optional<Shape>>() : std::nullopt;
+  args[0].cast<PagedKVCache>()->BeginForward(AsInts(args[1].cast<Shape>()),
+                                             AsInts(args[2].cast<Shape>()), AsInts(tree), kNoTicket,
+                                             AsInts(spans).value_or(Ints()));
 }
 
 void EndForward(Cache cache, int64_t ticket) {
@@ -158,15 +166,16 @@ void EndForward(Cache cache, int64_t ticket) {
 
 void RegisterSteps() {
   GlobalDef()
-      .def("kvffi.cache.begin_forward",
-           [](Cache cache, const Shape& ids, const Shape& lengths,
-              const ffi::Optional<Shape>& tree) {
-             BeginForward(cache, ids, lengths, tree, kNoTicket);
-           })
+      .def_packed("kvffi.cache.begin_forward", BeginForward)
       .def("kvffi.cache.end_forward", [](Cache cache) { EndForward(cache, kNoTicket); })
       .def("kvffi.cache.abort_forward", [](Cache cache) { cache->AbortForward(); })
       // The same for Python's `with`, whose steps have a ticket.
-      .def("kvffi._step.begin", BeginForward)
+      .def("kvffi._step.begin",
+           [](Cache cache, const Shape& ids, const Shape& lengths, const ffi::Optional<Shape>& tree,
+              int64_t ticket, const ffi::Optional<Shape>& spans) {
+             cache->BeginForward(AsInts(ids), AsInts(lengths), AsInts(tree), ticket,
+                                 AsInts(spans).value_or(Ints()));
+           })
       .def("kvffi._step.end", EndForward)
       .def("kvffi._step.abort", [](Cache cache, int64_t ticket) { cache->AbortForward(ticket); })
       .def("kvffi.cache.commit",
@@ -219,6 +228,10 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def("kvffi.cache.config", Config)
       .def("kvffi.cache.device", [](Cache cache) { return cache->config().device; })
       .def("kvffi.cache.stats", Stats)
+      .def("kvffi._has_one_shape",
+           [](Cache cache) {
+             return cache->config().HasOneShape() && cache->config().v_head_dim == 0;
+           })
       .def("kvffi.cache.model_id", [](Cache cache) { return cache->identity().model_id; })
       .def("kvffi.cache.set_model_id", [](Cache cache, Text id) { cache->set_model_id(id); })
       .def("kvffi.merge_attention", MergeAttention)

@@ -15,6 +15,14 @@ class HeldSequenceObj : public ffi::Object {
     parent ? cache_->Fork(*parent, id_, length) : static_cast<void>(cache_->AddSequence(id_));
   }
 
+  // The longest cached prefix of `tokens`, with all the window pages that lie just before its end.
+  HeldSequenceObj(PagedKVCache cache, Ints tokens, std::string_view salt)
+      : cache_(std::move(cache)), id_(NewId()), model_id_(cache_->identity().model_id) {
+    CacheState& state = cache_->state();
+    const CacheLock lock = state.Lock();
+    state.sequences.Add(id_, [&] { return state.paging.Reuse(tokens, salt, /*far_back=*/true); });
+  }
+
   // Takes the cache's lock, so hold no other when the last reference goes.
   ~HeldSequenceObj() { Release(); }
 
@@ -36,7 +44,14 @@ class HeldSequenceObj : public ffi::Object {
   // Whole pages, whoever else holds them.
   int64_t Bytes() const {
     const CacheConfig& config = cache_->config();
-    return RoundUp(cache_->Length(id_), config.page_size) * config.BytesPerToken();
+    CacheLock lock = cache_->state().Lock();
+    const Sequence& seq = cache_->state().Peek(lock, id_);
+    int64_t bytes = RoundUp(seq.length, config.page_size) * config.BytesPerToken();
+    for (size_t i = 0; i < seq.groups.size(); ++i) {
+      bytes -= seq.groups[i].first / config.page_size * config.page_size *
+               config.groups[i].BytesPerToken();
+    }
+    return bytes;
   }
 
   TVM_FFI_DECLARE_OBJECT_INFO_FINAL("kvffi._HeldSequence", HeldSequenceObj, ffi::Object);

@@ -15,8 +15,9 @@ struct CacheIdentity {
   int64_t late_window = 0;
   bool window_told = false;  // until then, `late_window` is a guess
 
-  int64_t WindowOf(int64_t layer) const {
-    return config->window(layer) > 0 && late_window > 0 ? late_window : config->window(layer);
+  Reach ReachOf(int64_t layer) const {
+    const Reach own = config->layers[layer].reach;
+    return own.window > 0 && late_window > 0 ? Reach{static_cast<int32_t>(late_window)} : own;
   }
 
   // Up to this many tokens, the keys are those that the default window gives too. Such tokens are

@@ -45,14 +45,14 @@ class LayerCall {
       Fail(Error::kType, v ? "v must be None: in an MLA cache, values are part of the keys"
                            : "v must be a tensor, but is None");
     }
-    return v ? Keys(*v) : HeadRows{};
+    return v ? Rows(*v, shape().num_kv_heads, shape().v_dim()) : HeadRows{};
   }
 
   AttentionArgs Args(double scale, HeadRows q, HeadRows out) const {
     if (!std::isfinite(static_cast<float>(scale))) {
       Fail(Error::kValue, "scale must be finite, but is ", scale);
     }
-    return {layer_, cache_.identity.WindowOf(layer_), static_cast<float>(scale), q, out};
+    return {layer_, cache_.identity.ReachOf(layer_), static_cast<float>(scale), q, out};
   }
   AttentionArgs Args(const AttentionCall& call, int64_t k_dim, int64_t v_dim) const {
     const HeadRows q = Rows(call.q, shape().num_qo_heads, k_dim);
@@ -130,6 +130,10 @@ void PagedKVCacheObj::Attention(const AttentionCall& call, const TensorArg& k,
 void PagedKVCacheObj::FusedAttention(const AttentionCall& call) {
   const LayerCall layer(state_, "attention", call.layer);
   if (layer.shape().latent()) Fail(Error::kValue, "an MLA cache has no fused attention");
+  if (layer.shape().v_head_dim > 0) {
+    Fail(Error::kValue, "layer ", call.layer,
+         " has a v_head_dim, so its q, k and v cannot be fused");
+  }
   const int64_t heads = layer.shape().num_qo_heads;
   const int64_t kv_heads = layer.shape().num_kv_heads;
   layer.Check(call.q, kAnySize, heads + 2 * kv_heads, layer.shape().head_dim);

@@ -31,8 +31,7 @@ CachedSequence& Lease::Acquire(Purpose purpose, const SequenceListener* listener
   if (listener != nullptr) CheckListener(seq, listener);
   if (purpose == kFill) {
     if (!seq.has_reservation()) Fail(Error::kRuntime, id_.Name(), " is not being imported");
-  } else if (purpose == kIdle || !seq.in_step() ||
-             !cache_.step) {  // the last follows from the second
+  } else if (purpose == kIdle || !seq.in_step() || !cache_.step) {
     CheckIdle(id_, seq);
   } else if (purpose == kInspect) {
     cache_.step->ZeroMissingLayers();
@@ -80,11 +79,22 @@ TokenRange Lease::TokensByOffset(int64_t layer, int64_t begin, int64_t end) cons
   return range;
 }
 
-void Lease::Grow(int64_t count) {
+void Lease::Grow(int64_t count, const LoadedState* loaded) {
   CheckCommitted(id_, *seq_);
   if (count == 0) return;
   Relock();
-  Growth growth = {seq_, count};
+  if (config().FreesPages() && (loaded == nullptr || loaded->window.size == 0)) {
+    const bool window_may_change = loaded != nullptr && loaded->late_window > 0;
+    firsts_ =
+        cache_.FirstsFor(*seq_, window_may_change ? 0 : std::min(kMaxTokens, seq_->length + count));
+    for (int64_t layer = 0; loaded != nullptr && layer < std::ssize(loaded->firsts); ++layer) {
+      int64_t& first = firsts_[config().places[layer].group];
+      if (loaded->firsts[layer] > seq_->length) first = std::max(first, loaded->firsts[layer]);
+    }
+  }
+  if (loaded != nullptr && !loaded->spans.empty()) seq_->spans.Reserve(loaded->spans.back().end);
+  Growth growth = {
+      .seq = seq_, .count = count, .firsts = firsts_, .continues_span = loaded != nullptr};
   cache_.paging.Grow({&growth, 1});
   growth_ = growth;
   seq_->filled_length = growth.old_length;
@@ -110,14 +120,21 @@ void Lease::Keep(const LoadedState& loaded) {
   CachedSequence& seq = *seq_;
   if (growth_ && !loaded.importance.empty()) {
     std::vector<float>& importance = seq.retrieval.importance;
-    const int64_t earlier = growth_->old_length * config().num_layers * config().num_qo_heads;
+    const int64_t earlier = growth_->old_length * config().ImportancePerToken();
     ReserveFor(importance, earlier + loaded.importance.size());
     importance.resize(earlier);
     importance.insert(importance.end(), loaded.importance.begin(), loaded.importance.end());
   }
   const bool weights_changed = identity_.model_id != cache_.identity.model_id;
   seq.MarkInexact(weights_changed ? 0 : loaded.exact_length);
+  // The snapshot was checked against one layer window, but the host may have told another since.
+  const int64_t checked_window =
+      loaded.late_window > 0 ? loaded.late_window : identity_.late_window;
+  if (loaded.late_window > 0 && !cache_.identity.window_told) {
+    ChangeLayerWindow(cache_, loaded.late_window, &seq);
+  }
   const bool grew = ConfirmGrowth();
+  for (const Span span : loaded.spans) seq.spans.Add(span);
   if (loaded.window.size > 0) {
     // The sequence is to be as it was saved, so it does not slide. Its full tiles came sealed.
     seq.window = loaded.window;
@@ -128,15 +145,16 @@ void Lease::Keep(const LoadedState& loaded) {
   }
   seq.loaded_length = seq.length;
 
-  // The snapshot was checked against one layer window, but the host may have told another since.
-  const int64_t checked_window =
-      loaded.late_window > 0 ? loaded.late_window : identity_.late_window;
-  if (loaded.late_window > 0 && !cache_.identity.window_told) {
-    ChangeLayerWindow(cache_, loaded.late_window, &seq);
-  }
   MarkOtherWindow(seq, checked_window, cache_.identity.late_window);
   if (loaded.tokens) cache_.Publish(seq, *loaded.tokens, loaded.salt);
   remove_ = false;
+}
+
+void Lease::MarkSpans(int64_t begin, int64_t end, std::span<const Span> spans) {
+  Relock();
+  if (!spans.empty()) seq_->spans.Reserve(spans.back().end);
+  seq_->spans.Clear(begin, end);
+  for (const Span span : spans) seq_->spans.Add(span);
 }
 
 void Lease::MarkFilled(int64_t layer) {

@@ -18,6 +18,8 @@ struct LoadedState {
   int64_t late_window = 0;          // if positive, the layer window to assume; see late_window.h
   std::optional<Ints> tokens = {};  // to publish, with the salt
   std::string_view salt = {};
+  std::span<const Span> spans = {};
+  Ints firsts = {};  // by layer: the first token that it has; empty if all have all
 };
 
 class Lease {
@@ -57,11 +59,22 @@ class Lease {
   }
   TokenRange TokensByOffset(int64_t layer, int64_t begin, int64_t end) const;
 
-  // For kIdle and kNew: Grow adds tokens, once. Write them all, and then call a Keep, last.
-  void Grow(int64_t count);
+  int64_t first_held(int64_t layer) const {
+    return seq_->groups[config().places[layer].group].first;
+  }
+  // Of the tokens that are being added: the first that the layer is to be given.
+  int64_t first_wanted(int64_t layer) const {
+    return std::max(first_held(layer), firsts_.empty() ? 0 : firsts_[config().places[layer].group]);
+  }
+
+  // For kIdle and kNew: Grow adds tokens, once. Write those that are wanted, and then call a Keep,
+  // last. With `loaded`, they are a snapshot's.
+  void Grow(int64_t count, const LoadedState* loaded = nullptr);
   void Keep();
   void Keep(const LoadedState& loaded);
-  void MarkFilled(int64_t layer);  // for kFill, last
+  // For kFill, last.
+  void MarkFilled(int64_t layer);
+  void MarkSpans(int64_t begin, int64_t end, std::span<const Span> spans);
 
  private:
   friend class CacheState;
@@ -82,6 +95,7 @@ class Lease {
   CachedSequence* seq_ = nullptr;
   int64_t exact_length_;
   std::optional<Growth> growth_;  // until it is kept
+  std::vector<int64_t> firsts_;   // of the growth
   bool remove_;                   // a new sequence, until it is kept
   bool is_user_;                  // whether this lease set seq_->user; in a step, the step has
 };

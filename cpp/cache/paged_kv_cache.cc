@@ -49,6 +49,7 @@ void PagedKVCacheObj::Fork(SeqId parent, SeqId child, std::optional<int64_t> pos
   state_.sequences.CheckUnused(child);
   CheckCommitted(parent, seq);
   const int64_t length = CheckRange("position", position.value_or(seq.length), 0, seq.length);
+  state_.CheckCut(parent, seq, length, "fork at");
   // TVM always forks by position, so a child that lies within the sinks has no window.
   if (protocol == Protocol::kTvm) position = length;
   state_.sequences.Add(child, [&] { return state_.paging.Fork(seq, position); });
@@ -63,6 +64,7 @@ void PagedKVCacheObj::Pop(SeqId id, int64_t count, Protocol protocol) {
     Fail(Error::kValue, "cannot pop ", count, " tokens: the window of ", id.Name(),
          " has dropped those before its latest ", seq.length - seq.window.sinks);
   }
+  state_.CheckCut(id, seq, seq.length - count, "pop to");
   const bool shortens_window = seq.window.dropped > 0 && count > seq.tree.size();
   if (protocol == Protocol::kKvffi && shortens_window &&
       !std::exchange(warned_of_rollback_, true)) {
@@ -91,6 +93,14 @@ void PagedKVCacheObj::EnableWindow(SeqId id, int64_t size, int64_t sinks, Protoc
     if (seq.window.size == size && (seq.window.sinks == sinks || seq.window.sinks == asked)) return;
     Fail(Error::kValue, id.Name(), " already has a window of ", seq.window.size, " with ",
          seq.window.sinks, " sinks");
+  }
+  if (state_.paging.ShortestCut(seq) > 0) {
+    Fail(Error::kValue, "the window layers of ", id.Name(),
+         " have freed its first tokens; enable a ", "sliding window while the sequence is short");
+  }
+  if (std::ranges::any_of(config().layers,
+                          [](const auto& layer) { return layer.reach.chunk > 0; })) {
+    Fail(Error::kValue, "a sliding window would move tokens from one layer's chunk to another");
   }
   seq.retrieval.choices.clear();
   seq.window.size = size;
@@ -159,10 +169,20 @@ int64_t PagedKVCacheObj::Length(SeqId id) {
 
 CacheStats PagedKVCacheObj::Stats() {
   const CacheLock lock = state_.Lock();
-  const PagePool& pool = state_.paging.pool(0);
-  return {
+  const std::vector<LayerGroup>& groups = config().groups;
+  const PagePool& pool = state_.paging.pool(groups[0].num_layers > 0 ? 0 : 1);
+  CacheStats stats = {
       pool.num_pages(), pool.num_free(), pool.num_cached(),          state_.sequences.num_visible(),
       prefix_hits_,     reused_tokens_,  state_.paging.num_evicted()};
+  for (int32_t group = 0; group < std::ssize(groups); ++group) {
+    if (!groups[group].freeing.limited()) continue;
+    const PagePool& own = state_.paging.pool(group);
+    const int64_t page_bytes = groups[group].BytesPerToken() * config().page_size;
+    stats.window_bytes_per_token += groups[group].BytesPerToken();
+    stats.window_used_bytes += (own.num_pages() - own.num_available()) * page_bytes;
+    stats.window_cached_bytes += own.num_cached() * page_bytes;
+  }
+  return stats;
 }
 
 CacheIdentity PagedKVCacheObj::identity() {

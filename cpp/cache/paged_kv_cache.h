@@ -17,6 +17,9 @@ struct CacheStats {
   int64_t prefix_hits;
   int64_t reused_tokens;
   int64_t evictions;
+  int64_t window_bytes_per_token = 0;
+  int64_t window_used_bytes = 0;
+  int64_t window_cached_bytes = 0;
 };
 
 // What a layer's attention is given. Rows cover the step's tokens, in the order of the batch.
@@ -78,7 +81,8 @@ class PagedKVCacheObj : public ffi::Object {
   void set_model_id(std::string id);
 
   // forward.cc: steps. Ending or aborting one takes its ticket.
-  void BeginForward(Ints ids, Ints lengths, std::optional<Ints> tree, int64_t ticket = kNoTicket);
+  void BeginForward(Ints ids, Ints lengths, std::optional<Ints> tree, int64_t ticket = kNoTicket,
+                    Ints spans = {});
   bool EndForward(int64_t ticket = kNoTicket);  // whether such a step was open
   void AbortForward(int64_t ticket = kNoTicket);
   void Commit(Ints ids, Ints leaves);

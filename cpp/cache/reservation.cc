@@ -13,7 +13,9 @@ void ReserveTokens(CacheState& cache, SeqId id, int64_t count, bool whole_tile) 
   if (seq.window.dropped > 0) {
     Fail(Error::kValue, "the window of ", id.Name(), " has slid, so it cannot receive");
   }
-  Growth growth = {.seq = &seq, .count = count, .old_length = seq.length};
+  const std::vector<int64_t> firsts =
+      cache.FirstsFor(seq, std::min(kMaxTokens, seq.length + count));
+  Growth growth = {.seq = &seq, .count = count, .old_length = seq.length, .firsts = firsts};
   if (count > 0) {
     growth.overwrite = whole_tile && cache.config.quantized() ? seq.length % kTileTokens : 0;
     cache.paging.Grow({&growth, 1});
@@ -25,7 +27,7 @@ void ReserveTokens(CacheState& cache, SeqId id, int64_t count, bool whole_tile) 
 }
 
 void FinishReservation(CacheState& cache, SeqId id, const SequenceListener* listener,
-                       int64_t exact_length, std::vector<float> importance) {
+                       int64_t exact_length, std::vector<float> importance, Ints firsts) {
   CacheLock lock = cache.Lock();
   CachedSequence& seq = cache.Await(lock, id);
   if (listener != nullptr) CheckListener(seq, listener);
@@ -36,6 +38,10 @@ void FinishReservation(CacheState& cache, SeqId id, const SequenceListener* list
     Fail(Error::kRuntime, id.Name(), " still lacks layer ", at - missing.begin());
   }
   missing.clear();
+  for (size_t layer = 0; layer < firsts.size(); ++layer) {
+    if (firsts[layer] <= seq.reserved_from) continue;
+    cache.paging.FreeBefore(seq, cache.config.places[layer].group, firsts[layer], /*written=*/0);
+  }
   if (!importance.empty()) seq.retrieval.importance = std::move(importance);
   seq.MarkInexact(exact_length);
   seq.loaded_length = seq.length;

@@ -10,8 +10,10 @@ namespace kvffi {
 void ReserveTokens(CacheState& cache, SeqId id, int64_t count, bool whole_tile = false);
 
 // Raises unless every layer is marked as filled. A hand-off keeps that count itself, and gives its
-// `listener` instead. `importance` is the whole sequence's, or empty.
+// `listener` instead. `importance` is the whole sequence's, or empty. `firsts` is empty, or has for
+// each layer the first token that was sent, which only a window layer may have skipped to.
 void FinishReservation(CacheState& cache, SeqId id, const SequenceListener* listener = nullptr,
-                       int64_t exact_length = kNoLimit, std::vector<float> importance = {});
+                       int64_t exact_length = kNoLimit, std::vector<float> importance = {},
+                       Ints firsts = {});
 
 }  // namespace kvffi

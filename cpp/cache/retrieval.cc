@@ -23,8 +23,8 @@ ffi::Tensor ChosenPages(Cache cache, int64_t id, int64_t layer) {
   const Sequence& seq = cache->state().Await(lock, id);
   CheckRange("layer", layer, 0, config.num_layers - 1);
   const PageChoice* choice = seq.retrieval.LastChoice(layer, seq.length);
-  const int64_t heads = config.num_qo_heads;
-  const int64_t units = config.retrieval ? config.retrieval->NumUnits(config) : 1;
+  const int64_t heads = config.shape(layer).num_qo_heads;
+  const int64_t units = config.retrieval ? config.retrieval->NumUnits(config.shape(layer)) : 1;
   const int64_t count = choice != nullptr ? std::ssize(choice->read) / units
                                           : CeilDiv(seq.end_offset(), config.page_size);
   ffi::Tensor result = EmptyTensor({heads, count}, kInt32);
@@ -45,12 +45,12 @@ ffi::Tensor AttentionShare(Cache cache, int64_t id) {
   }
   CacheLock lock = cache->state().Lock();
   const Sequence& seq = cache->state().Await(lock, id);
-  ffi::Tensor result = EmptyTensor({config.num_layers, config.num_qo_heads}, kFloat32);
+  ffi::Tensor result = EmptyTensor({config.num_layers, config.most_qo_heads}, kFloat32);
   auto* shares = static_cast<float*>(result.data_ptr());
   for (int64_t layer = 0; layer < config.num_layers; ++layer) {
     const PageChoice* choice = seq.retrieval.LastChoice(layer, seq.length);
-    for (int64_t head = 0; head < config.num_qo_heads; ++head) {
-      *shares++ = choice != nullptr ? choice->shares[head] : 1;
+    for (int64_t head = 0; head < config.most_qo_heads; ++head) {
+      *shares++ = choice != nullptr && head < std::ssize(choice->shares) ? choice->shares[head] : 1;
     }
   }
   return result;
@@ -63,7 +63,7 @@ ffi::Tensor ImportanceOf(CacheState& cache, SeqId id, int64_t length) {
   const Sequence& seq = cache.Await(lock, id);
   const std::vector<float>& importance = seq.retrieval.importance;
   const int64_t layers = cache.config.num_layers;
-  const int64_t heads = cache.config.num_qo_heads;
+  const int64_t heads = cache.config.most_qo_heads;
   length = std::min(length, seq.length);
   const int64_t rows = std::min(std::ssize(importance) / heads, length * layers);
   if (rows == 0) return {};
@@ -79,7 +79,7 @@ ffi::Tensor ImportanceOf(CacheState& cache, SeqId id, int64_t length) {
 std::vector<float> ParseImportance(const CacheConfig& config, const TensorArg& importance,
                                    int64_t length) {
   const int64_t layers = config.num_layers;
-  const int64_t heads = config.num_qo_heads;
+  const int64_t heads = config.most_qo_heads;
   const Dtype type = importance.OnCpu().Shape({layers, length, heads}).ContiguousRows().FloatType();
   std::vector<float> values(length * layers * heads);
   for (int64_t row = 0; row < length * layers; ++row) {

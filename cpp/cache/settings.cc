@@ -2,6 +2,7 @@
 
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/shape.h>
+#include <tvm/ffi/container/variant.h>
 
 #include <algorithm>
 
@@ -30,6 +31,18 @@ Enum ReadChoice(Options& options, const char* name, Enum fallback,
   std::string names;
   for (const std::string_view choice : choices) names += Concat(names.empty() ? "" : ", ", choice);
   Fail(Error::kValue, name, " must be one of ", names, ", but is ", Quote(*given));
+}
+
+// JSON has no devices, so there it is "cpu", "cuda" or "cuda:1".
+DLDevice ReadDevice(Options& options) {
+  const auto text = options.Get("device", ffi::Variant<DLDevice, ffi::String>(kCpu));
+  if (const auto device = text.as<DLDevice>()) return *device;
+  const std::string name = text.get<ffi::String>();
+  if (name == "cpu") return kCpu;
+  for (int index = 0; index < 1024; ++index) {
+    if (name == Concat("cuda:", index) || name == "cuda") return {kDLCUDA, index};
+  }
+  Fail(Error::kValue, "device must be cpu, cuda or such as cuda:1, but is ", Quote(name));
 }
 
 RetrievalConfig ReadRetrieval(Options options) {
@@ -83,18 +96,22 @@ CacheConfig ReadCacheConfig(Options& options) {
   if (const auto windows = options.Find<ffi::Shape>("layer_windows")) {
     config.layer_windows.assign(windows->begin(), windows->end());
   }
-  config.device = CheckDevice(options.Get("device", kCpu));
+  config.device = CheckDevice(ReadDevice(options));
   config.constant_prefix_hash = options.Get("_constant_prefix_hash", false);
   config.num_groups = options.Get("_num_groups", config.num_groups);
   ReadStorageSettings(options).ApplyTo(config);
   config.Check();
+  if (const auto tokens = options.Find<int64_t>("window_tokens")) {
+    config.window_pages =
+        CeilDiv(CheckRange("window_tokens", *tokens, 1, kMaxTokens), config.page_size);
+  }
+  ReadLayers(options, config);
   return config;
 }
 
-Rope ReadRope(Options& options, int64_t head_dim) {
-  const auto map = options.Find<OptionMap>("rope");
-  if (!map) return {};
-  Options rope(*map);
+Rope ReadRope(const std::optional<OptionMap>& options, int64_t head_dim) {
+  if (!options) return {};
+  Options rope(*options);
   const auto given = rope.Get("frequencies", ffi::Array<double>());
   const int64_t dim = given.empty() ? head_dim : 2 * static_cast<int64_t>(given.size());
   const RopeShape shape = {rope.Get("dim", dim), rope.Get("interleaved", false)};

@@ -17,6 +17,8 @@ struct StorageSettings {
 
 StorageSettings ReadStorageSettings(Options& options);
 CacheConfig ReadCacheConfig(Options& options);
-Rope ReadRope(Options& options, int64_t head_dim);
+Rope ReadRope(const std::optional<OptionMap>& options, int64_t head_dim);
+void ReadLayers(Options& options,
+                CacheConfig& config);  // `rope` and `layers`, for a checked config
 
 }  // namespace kvffi

@@ -6,13 +6,13 @@
 #include <chrono>
 
 #include "cache/lease.h"
+#include "support/error.h"
 
 namespace kvffi {
 namespace {
 
 CacheConfig Completed(CacheConfig config) {
-  config.Check();
-  config.FormGroups();
+  config.Complete();
   return config;
 }
 
@@ -71,6 +71,22 @@ int64_t CacheState::TokensIn(const CachedSequence& seq, int64_t layer) const {
   return std::min(seq.committed(), seq.filled_length);
 }
 
+void CacheState::CheckCut(SeqId id, const Sequence& seq, int64_t length, const char* verb) const {
+  const int64_t least = paging.ShortestCut(seq);
+  if (length == 0 || length >= least) return;
+  Fail(Error::kValue, "cannot ", verb, " a length of ", length, ": the window layers of ",
+       id.Name(), " have freed their earlier pages, so it can go back ",
+       std::max<int64_t>(0, seq.length - least), " tokens at most, to a length of ", least);
+}
+
+std::vector<int64_t> CacheState::FirstsFor(const Sequence& seq, int64_t length) const {
+  std::vector<int64_t> firsts(paging.num_groups());
+  for (int32_t group = 0; seq.window.size == 0 && group < paging.num_groups(); ++group) {
+    firsts[group] = paging.reach(group).FirstKept(std::min(length, seq.pinned_length));
+  }
+  return firsts;
+}
+
 void CacheState::SealAndSlide(Sequence& seq, size_t own_leases) {
   // Another lease may be reading a spare, without the lock.
   paging.SealAndSlide(
@@ -97,6 +113,7 @@ void CacheState::ForgetOtherThreads() {
   static auto& kept = *new std::vector<std::shared_ptr<SequenceListener>>;
   for (auto& [id, seq] : sequences) {
     if (seq.listener) kept.push_back(std::move(seq.listener));
+    seq.pinned_length = kNoLimit;
   }
   while (!leases.empty()) leases.back()->Release();
   if (step && !step->IsOwnedHere()) step.reset();

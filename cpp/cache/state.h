@@ -43,6 +43,10 @@ class CacheState {
   }
   // How many of a sequence's tokens a layer has been given so far, not counting a tree.
   int64_t TokensIn(const CachedSequence& seq, int64_t layer) const;
+  // Raises ValueError, saying that one cannot `verb` that length, if it needs freed pages.
+  void CheckCut(SeqId id, const Sequence& seq, int64_t length, const char* verb) const;
+  // For Growth::firsts: what each group must be given of a sequence that grows to `length`.
+  std::vector<int64_t> FirstsFor(const Sequence& seq, int64_t length) const;
   void SealAndSlide(Sequence& seq, size_t own_leases = 0);
   // Returns how many of `tokens` may be reused, whether they fill a page or not.
   int64_t Publish(Sequence& seq, Ints tokens, std::string_view salt);
@@ -76,7 +80,10 @@ class Departures {
   ~Departures();
 
   void Remove(CacheState& cache, SeqId id);  // and releases its pages
-  void Detach(CachedSequence& seq) { listener_ = std::move(seq.listener); }  // once at most
+  void Detach(CachedSequence& seq) {         // once at most
+    listener_ = std::move(seq.listener);
+    seq.pinned_length = kNoLimit;
+  }
 
  private:
   SequenceTable::Map removed_;

@@ -12,7 +12,7 @@ const std::shared_ptr<const void>& ThreadLifetime() {
 
 }  // namespace
 
-Step::Step(CacheState& cache, Ints ids, Ints lengths, Ints tree, int64_t ticket)
+Step::Step(CacheState& cache, Ints ids, Ints lengths, Ints tree, Ints spans, int64_t ticket)
     : cache_(cache), memory_(cache.step_memory), ticket_(ticket), owner_alive_(ThreadLifetime()) {
   memory_.growths.clear();
   for (size_t i = 0, first = 0; i < ids.size(); first += lengths[i++]) {
@@ -21,8 +21,9 @@ Step::Step(CacheState& cache, Ints ids, Ints lengths, Ints tree, int64_t ticket)
   }
   cache.paging.Grow(memory_.growths);
   try {
+    AddSpans(spans);
     // Keys that were rotated before they were stored keep their positions when a window slides.
-    const bool count_dropped = cache.config.rope.mode == RopeMode::kNormal;
+    const bool count_dropped = cache.config.HasRope(RopeMode::kNormal);
     memory_.plan.Make(cache.paging, memory_.growths, count_dropped);
     cache.backend->Plan(memory_.plan);
   } catch (...) {
@@ -44,6 +45,18 @@ Step::~Step() {  // NOLINT(bugprone-exception-escape): undoing allocates nothing
     sequence(i).growth = nullptr;
   }
   cache_.WakeWaiters();
+}
+
+void Step::AddSpans(Ints spans) const {
+  int64_t first = 0;
+  for (const Growth& growth : memory_.growths) {
+    const int64_t shift = growth.old_length - first;
+    for (size_t i = 0; i < spans.size(); i += 2) {
+      if (spans[i] < first || spans[i] >= first + growth.count) continue;
+      growth.seq->spans.Add({spans[i] + shift, spans[i + 1] + shift});
+    }
+    first += growth.count;
+  }
 }
 
 // No new one can begin, since the cache is locked.

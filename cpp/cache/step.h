@@ -33,8 +33,9 @@ struct StepMemory {
 // The cache is locked in every call.
 class Step {
  public:
-  // The batch has been checked. `tree` is empty, or has a parent for each new token.
-  Step(CacheState& cache, Ints ids, Ints lengths, Ints tree, int64_t ticket);
+  // The batch has been checked. `tree` is empty, or has a parent for each new token. `spans` has
+  // the start and end of each bidirectional span, among the step's tokens.
+  Step(CacheState& cache, Ints ids, Ints lengths, Ints tree, Ints spans, int64_t ticket);
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
   ~Step();
@@ -59,6 +60,7 @@ class Step {
   void End();
 
  private:
+  void AddSpans(Ints spans) const;
   void AwaitReaders() const;
   void Undo();
 

@@ -14,10 +14,13 @@ struct LayerShape {
   int64_t latent_dim = 0;  // MLA: if positive, a value is this many leading channels of its key
   Dtype dtype = Dtype::kFloat16;  // of arguments and results
   TileFormat storage = {Dtype::kFloat16, Dtype::kFloat16};
+  int64_t v_head_dim = 0;  // if positive, stored values have this size, which is not head_dim
 
+  bool operator==(const LayerShape&) const = default;
   bool latent() const { return latent_dim > 0; }
   bool quantized() const { return storage.quantized(); }
-  int64_t v_dim() const { return latent() ? latent_dim : head_dim; }
+  int64_t v_dim() const { return latent() ? latent_dim : v_head_dim > 0 ? v_head_dim : head_dim; }
+  int64_t dim(Side side) const { return side == Side::kKey ? head_dim : v_dim(); }
   int64_t gqa_ratio() const { return num_qo_heads / num_kv_heads; }
 
   // An MLA layer stores no values.
@@ -26,7 +29,7 @@ struct LayerShape {
     return {kSides, latent() ? 1U : 2U};
   }
   int64_t RecordSize(Side side, Dtype type) const {
-    return side == Side::kValue && latent() ? 0 : RecordBytes(type, side, RoundUp(head_dim, 16));
+    return side == Side::kValue && latent() ? 0 : RecordBytes(type, side, RoundUp(dim(side), 16));
   }
   // Of a head's key record and value record together.
   int64_t PairSize(TileFormat format) const {

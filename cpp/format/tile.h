@@ -106,6 +106,7 @@ struct TileFormat {
   Dtype k;
   Dtype v;
 
+  bool operator==(const TileFormat&) const = default;
   KVFFI_INLINE Dtype of(Side side) const { return side == Side::kKey ? k : v; }
   KVFFI_INLINE bool quantized() const { return IsQuantized(k) || IsQuantized(v); }
 };

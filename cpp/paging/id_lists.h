@@ -18,14 +18,23 @@ class FreeList {
   int32_t num_taken() const { return first_fresh_ - num_freed_; }
   int32_t first_fresh() const { return first_fresh_; }
 
-  int32_t Take() { return num_freed_ > 0 ? freed_[--num_freed_] : first_fresh_++; }
+  int32_t num_unvisited() const { return num_freed_ - num_visited_; }
+
+  int32_t Take() {
+    if (num_freed_ == 0) return first_fresh_++;
+    num_visited_ = std::min(num_visited_, --num_freed_);
+    return freed_[num_freed_];
+  }
   void Free(int32_t id) { freed_[num_freed_++] = id; }
 
-  // Calls visit(begin, end) for each run of freed ids. The lowest is then the next to be taken.
+  void Unvisit() { num_visited_ = 0; }
+
+  // Calls visit(begin, end) for each run of the ids freed since the last call. The lowest of them
+  // is then the next to be taken.
   template <typename Visit>
   void ForEachFreedRun(const Visit& visit) {
-    std::sort(freed_.data(), freed_.data() + num_freed_, std::greater());
-    for (int32_t i = 0, next = 0; i < num_freed_; i = next) {
+    std::sort(freed_.data() + num_visited_, freed_.data() + num_freed_, std::greater());
+    for (int32_t i = std::exchange(num_visited_, num_freed_), next = i; i < num_freed_; i = next) {
       while (next < num_freed_ && freed_[next] == freed_[i] - (next - i)) ++next;
       visit(freed_[next - 1], freed_[i] + 1);
     }
@@ -34,6 +43,7 @@ class FreeList {
  private:
   LazyArray<int32_t> freed_;
   int32_t num_freed_ = 0;
+  int32_t num_visited_ = 0;
   int32_t first_fresh_ = 0;
 };
 

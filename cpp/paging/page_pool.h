@@ -1,5 +1,5 @@
 // Who holds each page of one layer group. A page is in use (some sequence holds it), cached (only
-// the prefix index knows it) or free.
+// the prefix index knows it, or it is kept for a checkpoint) or free.
 #pragma once
 
 #include "paging/id_lists.h"
@@ -16,6 +16,7 @@ class PagePool {
   int64_t num_free() const { return num_pages_ - free_.num_taken(); }
   int64_t num_cached() const { return cached_.size(); }
   int64_t num_available() const { return num_free() + num_cached(); }
+  int64_t num_idle() const { return free_.num_unvisited(); }  // free, but not yet discarded
   PageId coldest() const { return cached_.oldest(); }
 
   int32_t holders(PageId page) const { return states_[page].holders; }
@@ -26,7 +27,8 @@ class PagePool {
   // One must be free.
   PageId Take() {
     const PageId page = free_.Take();
-    states_[page] = {.holders = 1, .ends_block = false};
+    states_[page].holders = 1;
+    states_[page].ends_block = false;
     return page;
   }
   void Hold(PageId page) {
@@ -34,18 +36,37 @@ class PagePool {
   }
   // Returns whether that was the last holder. The page must then be freed or cached.
   bool Release(PageId page) { return --states_[page].holders == 0; }
-  void Free(PageId page) { free_.Free(page); }
+  void Free(PageId page) {
+    Outdate(page);
+    free_.Free(page);
+  }
   void Cache(PageId page) { cached_.Add(page); }  // as the most recently used
   void Uncache(PageId page) { cached_.Remove(page); }
 
+  // Keeping a page is a claim that does not hold it. It lapses when the page's version changes.
+  bool is_kept(PageId page) const { return states_[page].keepers > 0; }
+  uint64_t version(PageId page) const { return states_[page].version; }
+  uint64_t Keep(PageId page) {
+    ++states_[page].keepers;
+    return version(page);
+  }
+  void Unkeep(PageId page) { --states_[page].keepers; }
+  void Outdate(PageId page) {
+    states_[page].keepers = 0;
+    ++states_[page].version;
+  }
+
+  void MarkAllIdle() { free_.Unvisit(); }
   template <typename Visit>
-  void ForEachFreedRun(const Visit& visit) {
+  void ForEachIdleRun(const Visit& visit) {
     free_.ForEachFreedRun(visit);
   }
 
  private:
   struct State {
+    uint64_t version;
     int32_t holders;
+    int32_t keepers;
     bool ends_block;
   };
 

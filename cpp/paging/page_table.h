@@ -44,6 +44,7 @@ struct PageTable {
   int64_t sinks;  // `gap` slots are skipped after this many tokens
   int64_t gap;
   const TileState* tiles;  // of the whole pool; null unless it is quantized
+  int64_t first = 0;       // the tokens before this index have been freed
 
   int64_t Offset(int64_t index) const { return index < sinks ? index : index + gap; }
   int64_t Slot(int64_t offset) const {

@@ -24,9 +24,9 @@ Paging::Paging(const PagingConfig& config, PageStore& store)
       store_(store),
       edits_(store),
       index_(config.page_size, PoolSizes(config), config.constant_prefix_hash) {
-  for (const auto& [num_pages, quantized] : config.groups) {
+  for (const auto& [num_pages, quantized, reach] : config.groups) {
     const int64_t num_tiles = num_pages * page_size_ / kTileTokens;
-    groups_.push_back({PagePool(num_pages), {num_groups(), num_tiles, quantized, edits_}});
+    groups_.push_back({PagePool(num_pages), {num_groups(), num_tiles, quantized, edits_}, reach});
   }
 }
 
@@ -52,17 +52,26 @@ Sequence Paging::Fork(const Sequence& parent, std::optional<int64_t> position) {
   child.exact_length = parent.exact_length;
   child.loaded_length = parent.loaded_length;
   child.usable_length = parent.usable_length;
+  child.spans = parent.spans;
+  child.checkpoints = parent.checkpoints;
   child.ForgetMarksPastEnd();
   const auto importance = parent.retrieval.importance.begin();
   child.retrieval.importance.assign(importance,
                                     importance + ImportanceOffset(parent, child.length));
   for (int32_t group = 0; group < num_groups(); ++group) {
-    const auto pages = parent.groups[group].pages.begin();
-    child.groups[group].pages.assign(pages, pages + NumPages(child));
+    const PageList& own = parent.groups[group];
+    if (child.length == 0) break;
+    child.groups[group] = {
+        {own.pages.begin(), own.pages.begin() + NumPages(child)}, own.first, own.kept};
   }
   for (int32_t group = 0; group < num_groups(); ++group) {
     PagePool& pool = groups_[group].pool;
-    for (const PageId page : child.groups[group].pages) pool.Hold(page);
+    const PageList& list = child.groups[group];
+    for (const PageId page : std::span(list.pages).subspan(list.first / page_size_))
+      pool.Hold(page);
+    for (const KeptPage& kept : list.kept) {
+      if (pool.version(kept.page) == kept.version) pool.Keep(kept.page);
+    }
   }
   return child;
 }
@@ -97,34 +106,47 @@ int64_t Paging::PlanCopies(std::span<Growth> growths, int32_t group, bool copy_p
   return copies;
 }
 
+int64_t Paging::FirstNewPlace(const Growth& growth, int32_t group) const {
+  const int64_t skipped = growth.firsts.empty() ? 0 : growth.firsts[group] / page_size_;
+  return std::max(NumPages(*growth.seq), skipped);
+}
+
 // All of Grow that can fail.
 void Paging::Reserve(std::span<Growth> growths) {
-  int64_t fresh_pages = 0;
   int64_t opened_tiles = 0;
   for (const Growth& growth : growths) {
     const Sequence& seq = *growth.seq;
     if (growth.count > kMaxTokens - seq.length - seq.window.dropped) {
       Fail(Error::kCacheFull, "a sequence cannot grow past ", kMaxTokens, " tokens");
     }
-    fresh_pages += NumPages(seq, growth.count) - NumPages(seq);
     // A partial tile at each end, and all of a tree's.
     opened_tiles += 2 + std::ssize(growth.parents) / kTileTokens;
   }
   for (int32_t group = 0; group < num_groups(); ++group) {
-    const auto& [pool, tiles] = groups_[group];
+    const auto& [pool, tiles, reach] = groups_[group];
+    int64_t fresh_pages = 0;
+    for (const Growth& growth : growths) {
+      fresh_pages += NumPages(*growth.seq, growth.count) - FirstNewPlace(growth, group);
+    }
     int64_t needed = fresh_pages + PlanCopies(growths, group, /*copy_published=*/true);
     // Rather lose a cached prefix than refuse the step.
     if (needed > pool.num_available()) needed = fresh_pages + PlanCopies(growths, group, false);
     if (needed > pool.num_available()) {
       Fail(Error::kCacheFull, "the cache is full: this needs ", needed, " more pages of ",
            page_size_, " tokens, but ", pool.num_available(), " of ", pool.num_pages(),
-           " are available; remove a sequence, add fewer tokens or raise max_tokens");
+           " are available", reach.limited() ? " to its window layers" : "",
+           "; remove a sequence, add fewer tokens or raise ",
+           reach.limited() && pool.num_pages() < this->pool(0).num_pages() ? "window_tokens"
+                                                                           : "max_tokens");
     }
     if (tiles.quantized()) store_.ReserveOpenBuffers(group, tiles.BuffersFor(opened_tiles));
   }
   for (const Growth& growth : growths) {
-    for (PageList& list : growth.seq->groups) {
+    for (int32_t group = 0; group < num_groups(); ++group) {
+      PageList& list = growth.seq->groups[group];
       ReserveFor(list.pages, NumPages(*growth.seq, growth.count));
+      if (!reach(group).limited()) continue;
+      ReserveFor(list.kept, MostKeptPages(group, growth.seq->length + growth.count));
     }
     if (!growth.parents.empty()) growth.seq->tree.Reserve(growth.count);
   }
@@ -142,6 +164,8 @@ void Paging::Grow(std::span<Growth> growths) {
     for (const Growth& growth : growths) Extend(growth, group);
   }
   for (Growth& growth : growths) {
+    if (!growth.continues_span && growth.seq->spans.IsInside(growth.seq->length))
+      growth.seq->ForgetMarksPastEnd();
     growth.old_length = growth.seq->length;
     growth.seq->length += growth.count;
     growth.seq->tree.Grow(growth.parents);
@@ -156,14 +180,16 @@ void Paging::Extend(const Growth& growth, int32_t group) {
   if (const PageId page = PartialPage(seq, group); page != kNoPage) {
     if (IsPublished(group, page)) Withdraw(group, page);
     groups_[group].pool.set_ends_block(page, false);
+    groups_[group].pool.Outdate(page);
     edits_.Add({.kind = PageEdit::kInvalidate, .group = group, .source = page, .target = page});
   }
-  for (int64_t i = NumPages(seq); i < NumPages(seq, growth.count); ++i) {
-    seq.groups[group].pages.push_back(TakePage(group));
-  }
+  std::vector<PageId>& pages = seq.groups[group].pages;
+  pages.resize(FirstNewPlace(growth, group), kNoPage);
+  while (std::ssize(pages) < NumPages(seq, growth.count)) pages.push_back(TakePage(group));
   TileStates& tiles = groups_[group].tiles;
   if (!tiles.quantized()) return;
-  const int64_t begin = seq.length - growth.overwrite;
+  const int64_t begin =
+      std::max(seq.length - growth.overwrite, growth.firsts.empty() ? 0 : growth.firsts[group]);
   TableOf(seq, group).ForEachRun(begin, seq.length + growth.count, [&](const Run& run) {
     // Such a tile is quantized as it is written, and so never needs an open buffer.
     if (growth.parents.empty() && run.size() == kTileTokens) return tiles.MarkSealed(run.tile);
@@ -200,9 +226,13 @@ void Paging::Undo(const Growth& growth) {
 }
 
 void Paging::Confirm(const Growth& growth) {
+  if (growth.seq->tree.empty()) growth.seq->checkpoints.NoteStep(growth.old_length, growth.count);
   for (int32_t group = 0; group < num_groups(); ++group) {
     const PageId page = growth.seq->groups[group].copied_from;
     if (page != kNoPage) ReleasePage(group, page);
+    if (!growth.firsts.empty() && growth.firsts[group] > growth.old_length) {
+      FreeBefore(*growth.seq, group, growth.firsts[group], growth.old_length);
+    }
   }
 }
 
@@ -212,7 +242,7 @@ void Paging::SealAndSlide(Sequence& seq, int64_t max_spares) {
     TileStates& tiles = groups_[group].tiles;
     if (!tiles.quantized()) continue;
     const PageTable table = TableOf(seq, group);
-    const int64_t first = table.Offset(seq.sealed_length) / kTileTokens;
+    const int64_t first = table.Offset(std::max(seq.sealed_length, table.first)) / kTileTokens;
     for (int64_t i = first; i < seq.end_offset() / kTileTokens; ++i) {
       tiles.Seal(table.Slot(i * kTileTokens) / kTileTokens);
     }
@@ -221,6 +251,7 @@ void Paging::SealAndSlide(Sequence& seq, int64_t max_spares) {
   edits_.Flush();
   if (seq.excess() > 0) Slide(seq);
   seq.sealed_length = seq.length;
+  FreeBehind(seq);
 }
 
 void Paging::Slide(Sequence& seq) {
@@ -229,6 +260,8 @@ void Paging::Slide(Sequence& seq) {
   std::vector<float>& importance = seq.retrieval.importance;
   importance.erase(importance.begin() + ImportanceOffset(seq, window.sinks),
                    importance.begin() + ImportanceOffset(seq, window.sinks + count));
+  seq.MarkInexact(seq.spans.IsInside(window.sinks) ? seq.spans.Before(window.sinks) : kNoLimit);
+  seq.spans.Erase(window.sinks, window.sinks + count);
   if (seq.exact_length != kNoLimit && seq.exact_length > window.sinks) {
     seq.exact_length = std::max(window.sinks, seq.exact_length - count);
   }
@@ -256,6 +289,7 @@ void Paging::Truncate(Sequence& seq, int64_t length) {
   seq.tree.ShrinkTo(std::max<int64_t>(0, length - seq.committed()));
   seq.length = length;
   seq.ForgetMarksPastEnd();
+  seq.checkpoints.latest_prompt = std::min(seq.checkpoints.latest_prompt, length);
   seq.cut_to = std::min(seq.cut_to, length);
   seq.sealed_length = std::min(seq.sealed_length, length);
   seq.retrieval.importance.resize(ImportanceOffset(seq, length));
@@ -268,7 +302,12 @@ void Paging::Truncate(Sequence& seq, int64_t length) {
   for (int32_t group = 0; group < num_groups(); ++group) {
     // Last to first, so that a prefix's tail is evicted before its head.
     std::vector<PageId>& pages = seq.groups[group].pages;
-    for (; std::ssize(pages) > num_pages; pages.pop_back()) ReleasePage(group, pages.back());
+    for (; std::ssize(pages) > num_pages; pages.pop_back()) {
+      if (pages.back() != kNoPage) ReleasePage(group, pages.back());
+    }
+    if (length > 0) continue;
+    seq.groups[group].first = 0;
+    DropKept(seq, group, /*all=*/true);
   }
 }
 
@@ -295,12 +334,17 @@ void Paging::Commit(Sequence& seq, int64_t leaf) {
   Truncate(seq, start + std::ssize(path));
 }
 
+void Paging::DiscardIdle(int32_t group) {
+  groups_[group].pool.ForEachIdleRun([&](int64_t begin, int64_t end) {
+    edits_.Add({PageEdit::kDiscard, group, CeilDiv(begin * page_size_, kTileTokens),
+                end * page_size_ / kTileTokens});
+  });
+}
+
 void Paging::DiscardFree() {
   for (int32_t group = 0; group < num_groups(); ++group) {
-    groups_[group].pool.ForEachFreedRun([&](int64_t begin, int64_t end) {
-      edits_.Add({PageEdit::kDiscard, group, CeilDiv(begin * page_size_, kTileTokens),
-                  end * page_size_ / kTileTokens});
-    });
+    groups_[group].pool.MarkAllIdle();
+    DiscardIdle(group);
     groups_[group].tiles.DiscardFreeBuffers();
   }
   edits_.Flush();

@@ -9,6 +9,7 @@
 
 #include "paging/page_pool.h"
 #include "paging/prefix_index.h"
+#include "paging/reach.h"
 #include "paging/sequence.h"
 #include "paging/tile_states.h"
 
@@ -19,6 +20,7 @@ struct PagingConfig {
   struct Group {
     int64_t num_pages;
     bool quantized;
+    Reach reach = {};  // if limited, this is a *window group*. The first group never is.
   };
 
   int64_t page_size;
@@ -37,6 +39,10 @@ struct Growth {
   std::span<const int64_t> parents = {};  // for a tree; read by Paging::Grow only
   int64_t overwrite = 0;   // the tokens before them in their first tile, if those are written anew
   int64_t old_length = 0;  // set by Paging::Grow
+  // Empty, or for each group the first token that will be written: a multiple of 16, unless it is
+  // not past the old length. A window group may skip tokens so, and then gives up all earlier ones.
+  std::span<const int64_t> firsts = {};
+  bool continues_span = false;  // they may, as a snapshot's do; otherwise an unfinished span is cut
 };
 
 class Paging {
@@ -48,19 +54,25 @@ class Paging {
   int64_t page_size() const { return page_size_; }
   int32_t num_groups() const { return static_cast<int32_t>(groups_.size()); }
   const PagePool& pool(int32_t group) const { return groups_[group].pool; }
+  const Reach& reach(int32_t group) const { return groups_[group].reach; }
+  void set_window(int32_t group, int32_t size) { groups_[group].reach.window = size; }
   int64_t num_evicted() const { return num_evicted_; }
   // Valid until the sequence changes.
   PageTable TableOf(const Sequence& seq, int32_t group) const {
     return {seq.groups[group].pages, page_size_,     seq.length,
-            seq.window.sinks,        seq.window.gap, groups_[group].tiles.data()};
+            seq.window.sinks,        seq.window.gap, groups_[group].tiles.data(),
+            seq.groups[group].first};
   }
+  // A sequence can be forked at, cut to and go on from this length or more, or 0.
+  int64_t ShortestCut(const Sequence& seq) const;
 
   // These three make a sequence, which must be released in the end. They may run out of memory.
   Sequence Start() const;
   // With no position, the child is all of the parent, and has its window however short it is.
   Sequence Fork(const Sequence& parent, std::optional<int64_t> position);
-  // On the cached pages that `tokens` starts with, leaving at least one token over.
-  Sequence Reuse(std::span<const int64_t> tokens, std::string_view salt);
+  // On the cached pages that `tokens` starts with, leaving at least one token over. A window group
+  // takes what there is of the margin, or `far_back` as many pages as there are in a row.
+  Sequence Reuse(std::span<const int64_t> tokens, std::string_view salt, bool far_back = false);
   void Release(Sequence& seq);
 
   // Lengthens all the sequences, with pages that are theirs alone. It may run out of memory, or
@@ -69,9 +81,11 @@ class Paging {
   void Undo(const Growth& growth);
   void Confirm(const Growth& growth);
 
-  // Once a sequence's tokens are final, which a tree's are not: seals its full tiles and slides its
-  // window. `max_spares` is for TileStates::LimitSpares.
+  // Once a sequence's tokens are final, which a tree's are not: seals its full tiles, slides its
+  // window and frees what its window groups no longer see. `max_spares` is for
+  // TileStates::LimitSpares.
   void SealAndSlide(Sequence& seq, int64_t max_spares);
+  void FreeBefore(Sequence& seq, int32_t group, int64_t first, int64_t written);
   void Truncate(Sequence& seq, int64_t length);
   // Keeps the path from the root of the sequence's tree to `leaf`, or nothing for -1.
   void Commit(Sequence& seq, int64_t leaf);
@@ -87,6 +101,7 @@ class Paging {
   struct Group {
     PagePool pool;
     TileStates tiles;
+    Reach reach;
   };
 
   // paging.cc
@@ -95,21 +110,35 @@ class Paging {
   }
   PageId PartialPage(const Sequence& seq, int32_t group) const;
   int64_t ImportanceOffset(const Sequence& seq, int64_t index) const;
+  int64_t FirstNewPlace(const Growth& growth, int32_t group) const;
   void Reserve(std::span<Growth> growths);
   int64_t PlanCopies(std::span<Growth> growths, int32_t group, bool copy_published);
   void Extend(const Growth& growth, int32_t group);
   PageId CopyPage(int32_t group, PageId source, int64_t tokens);
   void Slide(Sequence& seq);
+  void DiscardIdle(int32_t group);
+
+  // window_groups.cc
+  int64_t FirstKeptPlace(int32_t group, int64_t length) const;
+  bool IsAtCheckpoint(const Sequence& seq, int32_t group, int64_t place) const;
+  int64_t MostKeptPages(int32_t group, int64_t length) const;
+  PageId FindKept(const PageList& list, int32_t group, int64_t place) const;
+  void DropKept(Sequence& seq, int32_t group, bool all);
+  void FreeBehind(Sequence& seq);
+  int64_t NearestCheckpoint(std::span<const EntryId> chain, int64_t count) const;
+  void PublishWindowPage(const Sequence& seq, int32_t group, int64_t place, EntryId entry);
 
   // prefix_caching.cc
   bool IsPublished(int32_t group, PageId page) const {
     return index_.EntryOf(group, page) != kNoEntry;
   }
   PageId TakePage(int32_t group);
+  void Evict(int32_t group, PageId page);
   void ReleasePage(int32_t group, PageId page);
   void FreePage(int32_t group, PageId page);
   void Withdraw(int32_t group, PageId page);
   void Unpublish(EntryId entry);
+  std::vector<EntryId> FindChain(std::span<const int64_t> tokens, std::string_view salt) const;
   EntryId PublishNew(const Sequence& seq, int64_t place, const PrefixKey& key);
   void JoinEntry(EntryId entry, int32_t group, PageId& own);
 

@@ -11,7 +11,7 @@ namespace kvffi {
 PageId Paging::TakePage(int32_t group) {
   PagePool& pool = groups_[group].pool;
   if (pool.num_free() == 0) {
-    Unpublish(index_.EntryOf(group, pool.coldest()));
+    Evict(group, pool.coldest());
     ++num_evicted_;
   }
   const PageId page = pool.Take();
@@ -19,17 +19,26 @@ PageId Paging::TakePage(int32_t group) {
   return page;
 }
 
+// Frees a cached page. Its entry goes with it, unless the group is a window group.
+void Paging::Evict(int32_t group, PageId page) {
+  if (!reach(group).limited()) return Unpublish(index_.EntryOf(group, page));
+  if (IsPublished(group, page)) index_.RemovePage(group, page);
+  groups_[group].pool.Uncache(page);
+  FreePage(group, page);
+}
+
 void Paging::ReleasePage(int32_t group, PageId page) {
   PagePool& pool = groups_[group].pool;
   if (const bool was_last_holder = pool.Release(page); !was_last_holder) return;
   EntryId entry = index_.EntryOf(group, page);
-  if (entry == kNoEntry) return FreePage(group, page);
+  if (entry == kNoEntry) return pool.is_kept(page) ? pool.Cache(page) : FreePage(group, page);
   if (index_.HasTwin(group, page)) {  // twins are always held, so the entry lives on
     index_.RemovePage(group, page);
     return FreePage(group, page);
   }
   pool.Cache(page);
   if (index_.IsOrphan(entry)) return Unpublish(entry);
+  if (reach(group).limited()) return;
   // A prefix must lose its tail first, so its cached ancestors now count as used more recently.
   while ((entry = index_.Parent(entry)) != kNoEntry) {
     page = index_.PageOf(entry, group);
@@ -40,15 +49,15 @@ void Paging::ReleasePage(int32_t group, PageId page) {
 }
 
 void Paging::FreePage(int32_t group, PageId page) {
-  auto& [pool, tiles] = groups_[group];
+  auto& [pool, tiles, reach] = groups_[group];
   pool.Free(page);
   const int64_t count = tiles.quantized() ? page_size_ / kTileTokens : 0;
   for (int64_t i = 0; i < count; ++i) tiles.Forget(page * count + i);
 }
 
-// Takes a held page out of the index, and its entry too unless that has a twin.
+// Takes a held page out of the index, and its entry too unless that can do without it.
 void Paging::Withdraw(int32_t group, PageId page) {
-  if (index_.HasTwin(group, page)) return index_.RemovePage(group, page);
+  if (reach(group).limited() || index_.HasTwin(group, page)) return index_.RemovePage(group, page);
   Unpublish(index_.EntryOf(group, page));
 }
 
@@ -71,21 +80,49 @@ void Paging::UnpublishAll() {
   }
 }
 
-Sequence Paging::Reuse(std::span<const int64_t> tokens, std::string_view salt) {
-  Sequence seq = Start();
-  // Strictly less: the last token is left to compute, since sampling needs its logits.
-  for (EntryId entry = kNoEntry; seq.length + page_size_ < std::ssize(tokens);) {
-    entry = index_.Find({entry, salt, tokens.subspan(seq.length, page_size_)});
+// The entries of the longest known prefix.
+std::vector<EntryId> Paging::FindChain(std::span<const int64_t> tokens,
+                                       std::string_view salt) const {
+  std::vector<EntryId> chain;
+  for (EntryId entry = kNoEntry; std::ssize(tokens) >= page_size_;
+       tokens = tokens.subspan(page_size_)) {
+    entry = index_.Find({entry, salt, tokens});
     if (entry == kNoEntry) break;
-    for (int32_t group = 0; group < num_groups(); ++group) {
-      seq.groups[group].pages.push_back(index_.PageOf(entry, group));
-    }
-    seq.length += page_size_;
+    chain.push_back(entry);
+  }
+  return chain;
+}
+
+Sequence Paging::Reuse(std::span<const int64_t> tokens, std::string_view salt, bool far_back) {
+  Sequence seq = Start();
+  if (tokens.empty()) return seq;
+  // The last token is left to compute, since sampling needs its logits.
+  const std::vector<EntryId> chain = FindChain(tokens.first(tokens.size() - 1), salt);
+  seq.checkpoints = {.first_prompt = std::ssize(tokens), .shared = std::ssize(chain) * page_size_};
+  int64_t count = std::ssize(chain);
+  for (int64_t tried = -1; count != tried;) {
+    while (count > 0 && index_.EndsInSpan(chain[count - 1])) --count;
+    count = NearestCheckpoint(chain, tried = count);
+  }
+  seq.length = seq.sealed_length = count * page_size_;
+  for (int64_t place = 0; place < count; ++place) {
+    index_.CopySpans(chain[place], place * page_size_, seq.spans);
   }
   for (int32_t group = 0; group < num_groups(); ++group) {
-    for (const PageId page : seq.groups[group].pages) groups_[group].pool.Hold(page);
+    PageList& list = seq.groups[group];
+    list.pages.assign(count, kNoPage);
+    const int64_t least = far_back ? 0 : FirstKeptPlace(group, seq.length);
+    int64_t place = count;
+    for (; place > least && index_.PageOf(chain[place - 1], group) != kNoPage; --place) {
+      list.pages[place - 1] = index_.PageOf(chain[place - 1], group);
+    }
+    list.first = place * page_size_;
   }
-  seq.sealed_length = seq.length;
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    const PageList& list = seq.groups[group];
+    for (const PageId page : std::span(list.pages).subspan(list.first / page_size_))
+      groups_[group].pool.Hold(page);
+  }
   return seq;
 }
 
@@ -94,11 +131,13 @@ Sequence Paging::Reuse(std::span<const int64_t> tokens, std::string_view salt) {
 // kNoEntry if there is no room for that.
 EntryId Paging::PublishNew(const Sequence& seq, int64_t place, const PrefixKey& key) {
   for (int32_t group = 0; group < num_groups(); ++group) {
+    if (reach(group).limited()) continue;
     const bool published = IsPublished(group, seq.groups[group].pages[place]);
     if (published && pool(group).num_available() == 0) return kNoEntry;
   }
-  const EntryId entry = index_.Insert(key);
+  const EntryId entry = index_.Insert(key, seq.spans, place * page_size_);
   for (int32_t group = 0; group < num_groups(); ++group) {
+    if (reach(group).limited()) continue;
     PageId page = seq.groups[group].pages[place];
     if (IsPublished(group, page)) {
       page = CopyPage(group, page, page_size_);
@@ -134,11 +173,15 @@ void Paging::Publish(Sequence& seq, std::span<const int64_t> tokens, std::string
   // Each entry's first pages are held as the chain grows, which keeps them from eviction, and so
   // also first. Letting go at the end marks the chain as just used.
   EntryId last = kNoEntry;
-  const int64_t count = std::min(seq.num_publishable(), std::ssize(tokens)) / page_size_;
-  for (int64_t place = 0; place < count; ++place) {
-    const PrefixKey key = {last, salt, tokens.subspan(place * page_size_, page_size_)};
-    const EntryId found = index_.Find(key);
+  int64_t count = std::min(seq.num_publishable(), std::ssize(tokens)) / page_size_;
+  while (seq.spans.IsInside(count * page_size_)) --count;
+  for (int64_t place = 0, run_end = 0; place < count; ++place) {
+    while (run_end <= place || seq.spans.IsInside(run_end * page_size_)) ++run_end;
+    const PrefixKey key = {last, salt,
+                           tokens.subspan(place * page_size_, (run_end - place) * page_size_)};
+    const EntryId found = index_.Find(key, run_end - place);
     for (int32_t group = 0; group < num_groups(); ++group) {
+      if (reach(group).limited()) continue;
       PageId& own = seq.groups[group].pages[place];
       const EntryId earlier = index_.EntryOf(group, own);
       if (earlier != kNoEntry && index_.IsOrphan(earlier)) Unpublish(earlier);
@@ -149,10 +192,13 @@ void Paging::Publish(Sequence& seq, std::span<const int64_t> tokens, std::string
     const EntryId entry = found != kNoEntry ? found : PublishNew(seq, place, key);
     if (entry == kNoEntry) break;
     last = entry;
+    for (int32_t group = 0; group < num_groups(); ++group) {
+      if (reach(group).limited()) PublishWindowPage(seq, group, place, entry);
+    }
   }
   for (; last != kNoEntry; last = index_.Parent(last)) {
     for (int32_t group = 0; group < num_groups(); ++group) {
-      ReleasePage(group, index_.PageOf(last, group));
+      if (!reach(group).limited()) ReleasePage(group, index_.PageOf(last, group));
     }
   }
   edits_.Flush();

@@ -15,10 +15,11 @@ std::string_view OwnSalt(const PrefixKey& key) { return key.parent == kNoEntry ?
 PrefixIndex::PrefixIndex(int64_t page_size, std::span<const int64_t> num_pages, bool constant_hash)
     : page_size_(page_size),
       constant_hash_(constant_hash),
-      capacity_(std::ranges::max(num_pages) + 2),
+      capacity_(num_pages.front() + 2),
       num_buckets_(std::min(kMostBuckets, std::bit_ceil<uint64_t>(capacity_))),
       entries_(capacity_),
       tokens_(capacity_ * page_size),
+      joins_(capacity_ * page_size),
       buckets_(static_cast<int64_t>(num_buckets_)),
       free_(capacity_) {
   for (const int64_t count : num_pages) {
@@ -30,7 +31,7 @@ uint64_t PrefixIndex::Hash(const PrefixKey& key) const {
   if (constant_hash_) return 0;
   const std::hash<std::string_view> hash;
   const auto* bytes = reinterpret_cast<const char*>(key.tokens.data());
-  return hash({bytes, key.tokens.size_bytes()}) ^
+  return hash({bytes, page_size_ * sizeof(int64_t)}) ^
          (hash(OwnSalt(key)) + entries_[key.parent].serial) * 0x9E3779B97F4A7C15U;
 }
 
@@ -39,19 +40,47 @@ std::string_view PrefixIndex::SaltOf(EntryId entry) const {
   return found == salts_.end() ? std::string_view() : found->second;
 }
 
-EntryId PrefixIndex::Find(const PrefixKey& key) const {
+// The next entry for the key's first page, in the bucket's order.
+EntryId PrefixIndex::FindPage(const PrefixKey& key, EntryId after) const {
   const uint64_t hash = Hash(key);
-  for (EntryId id = Bucket(hash); id != kNoEntry; id = entries_[id].next) {
+  for (EntryId id = after == kNoEntry ? Bucket(hash) : entries_[after].next; id != kNoEntry;
+       id = entries_[id].next) {
     if (entries_[id].hash == hash && entries_[id].parent_serial == entries_[key.parent].serial &&
         SaltOf(id) == OwnSalt(key) &&
-        std::equal(key.tokens.begin(), key.tokens.end(), TokensOf(id))) {
+        std::equal(TokensOf(id), TokensOf(id + 1), key.tokens.begin())) {
       return id;
     }
   }
   return kNoEntry;
 }
 
-EntryId PrefixIndex::Insert(const PrefixKey& key) {
+// 0 unless the tokens cover the whole run. Within a run, an entry has one child at most.
+int64_t PrefixIndex::RunLength(EntryId first, std::span<const int64_t> tokens) const {
+  int64_t pages = 1;
+  for (EntryId entry = first; EndsInSpan(entry); ++pages) {
+    if ((pages + 1) * page_size_ > std::ssize(tokens)) return 0;
+    entry = FindPage({entry, "", tokens.subspan(pages * page_size_)});
+    if (entry == kNoEntry) return 0;
+  }
+  return pages;
+}
+
+EntryId PrefixIndex::Find(const PrefixKey& key, int64_t pages) const {
+  for (EntryId id = FindPage(key); id != kNoEntry; id = FindPage(key, id)) {
+    if (EndsInSpan(key.parent)) return id;  // its run has been checked
+    const int64_t length = RunLength(id, key.tokens);
+    if (pages == 0 ? length > 0 : length == pages) return id;
+  }
+  return kNoEntry;
+}
+
+void PrefixIndex::CopySpans(EntryId entry, int64_t begin, Spans& spans) const {
+  for (int64_t i = 0; entries_[entry].has_spans && i < page_size_; ++i) {
+    if (joins_[entry * page_size_ + i]) spans.Add({begin + i, begin + i + 2});
+  }
+}
+
+EntryId PrefixIndex::Insert(const PrefixKey& key, const Spans& spans, int64_t begin) {
   const EntryId id = free_.Take() + 1;
   try {
     if (!OwnSalt(key).empty()) salts_.emplace(id, key.salt);
@@ -60,9 +89,13 @@ EntryId PrefixIndex::Insert(const PrefixKey& key) {
     throw;
   }
   const uint64_t hash = Hash(key);
-  entries_[id] = {++last_serial_, entries_[key.parent].serial, hash, key.parent,
-                  std::exchange(Bucket(hash), id)};
-  std::ranges::copy(key.tokens, TokensOf(id));
+  entries_[id] = {
+      ++last_serial_, entries_[key.parent].serial,     hash,
+      key.parent,     std::exchange(Bucket(hash), id), spans.AnyIn(begin, begin + page_size_)};
+  std::ranges::copy(key.tokens.first(page_size_), TokensOf(id));
+  for (int64_t i = 0; entries_[id].has_spans && i < page_size_; ++i) {
+    joins_[id * page_size_ + i] = spans.Joins(begin + i);
+  }
   for (const Group& group : groups_) group.first[id] = kNoPage;
   return id;
 }

@@ -2,6 +2,10 @@
 //
 // An entry stands for one page's worth of tokens after those of its parent, and has a page in each
 // layer group. When several sequences computed those tokens apart, it has each one's: its *twins*.
+//
+// A page that ends inside a bidirectional span depends on later tokens too. So a *run* of entries,
+// from the first such page to the next that ends outside, is found and inserted only as a whole.
+// Several runs may start with the same key.
 #pragma once
 
 #include <string>
@@ -11,6 +15,7 @@
 
 #include "paging/id_lists.h"
 #include "paging/page_table.h"
+#include "paging/spans.h"
 
 namespace kvffi {
 
@@ -25,13 +30,21 @@ struct PrefixKey {
 
 class PrefixIndex {
  public:
-  // `num_pages` is the size of each group's pool. With `constant_hash`, every lookup collides.
+  // `num_pages` is the size of each group's pool; every entry has a page in the first. With
+  // `constant_hash`, every lookup collides.
   PrefixIndex(int64_t page_size, std::span<const int64_t> num_pages, bool constant_hash);
 
   // The parent in a key must be in the index.
-  EntryId Find(const PrefixKey& key) const;
-  // The entry has no pages yet. Only a first page with a salt allocates.
-  EntryId Insert(const PrefixKey& key);
+  // The key's tokens may go on for more pages. Finds the first entry of a run that they cover, of
+  // `pages` entries unless that is 0. Outside spans, a run is a single entry.
+  EntryId Find(const PrefixKey& key, int64_t pages = 0) const;
+  // The entry has no pages yet. Only a first page with a salt allocates. `spans` are those of the
+  // sequence, and `begin` is the index of the key's first token.
+  EntryId Insert(const PrefixKey& key, const Spans& spans, int64_t begin);
+  bool EndsInSpan(EntryId entry) const {
+    return entries_[entry].has_spans && joins_[(entry + 1) * page_size_ - 1];
+  }
+  void CopySpans(EntryId entry, int64_t begin, Spans& spans) const;
   void Erase(EntryId entry);  // once it has no pages
 
   // kNoEntry for a first page, and for one whose parent has left.
@@ -60,6 +73,7 @@ class PrefixIndex {
     uint64_t hash;
     EntryId parent;
     EntryId next;  // in its bucket
+    bool has_spans;
   };
 
   struct Link {
@@ -72,6 +86,8 @@ class PrefixIndex {
     LazyArray<Link> links;    // by page
   };
 
+  EntryId FindPage(const PrefixKey& key, EntryId after = kNoEntry) const;
+  int64_t RunLength(EntryId first, std::span<const int64_t> tokens) const;
   uint64_t Hash(const PrefixKey& key) const;
   EntryId& Bucket(uint64_t hash) const { return buckets_[hash & (num_buckets_ - 1)]; }
   int64_t* TokensOf(EntryId entry) const { return &tokens_[entry * page_size_]; }
@@ -83,6 +99,7 @@ class PrefixIndex {
   const uint64_t num_buckets_;
   LazyArray<Entry> entries_;
   LazyArray<int64_t> tokens_;
+  LazyArray<bool> joins_;  // as in Spans, for the entries that have any
   LazyArray<EntryId> buckets_;
   FreeList free_;  // of entries, counted from 0
   std::vector<Group> groups_;

@@ -1,9 +1,11 @@
 // One sequence: its pages, and what is known of its tokens. page_table.h says where each one lies.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "paging/page_table.h"
+#include "paging/spans.h"
 #include "paging/token_tree.h"
 
 namespace kvffi {
@@ -41,9 +43,27 @@ struct RetrievalState {
   }
 };
 
+// The lengths at which a later prompt is likely to part from this sequence; see window_groups.cc.
+struct Checkpoints {
+  int64_t first_prompt = 0;
+  int64_t latest_prompt = 0;
+  int64_t shared = 0;  // as far as the prefix index knew its prompt
+
+  std::array<int64_t, 3> all() const { return {first_prompt, latest_prompt, shared}; }
+  void NoteStep(int64_t old_length, int64_t count);
+};
+
+struct KeptPage {
+  int32_t place;  // among the sequence's pages
+  PageId page;
+  uint64_t version;  // see PagePool::Keep
+};
+
 // A sequence's pages in one layer group.
 struct PageList {
   std::vector<PageId> pages;
+  int64_t first = 0;           // the tokens before this are freed, and their whole pages kNoPage
+  std::vector<KeptPage> kept;  // among those, by place
   // While the sequence grows: the shared page that its last one was copied from, held for an undo.
   PageId copied_from = kNoPage;
 };
@@ -55,6 +75,9 @@ struct Sequence {
   int64_t cut_to = kNoLimit;  // the least length that it was cut to since a reader last reset this
   Window window;
   TokenTree tree;  // the last tree.size() tokens
+  Spans spans;
+  Checkpoints checkpoints;
+  int64_t pinned_length = kNoLimit;  // pages are freed as if it were no longer than this
   RetrievalState retrieval;
   bool popped = false;  // through TVM's protocol, since it last grew
 
@@ -68,8 +91,10 @@ struct Sequence {
   void MarkInexact(int64_t from) {
     if (from < length) exact_length = std::min(exact_length, from);
   }
-  // After the sequence has been cut.
+  // After the sequence has been cut. What is left of a span has seen tokens that are gone.
   void ForgetMarksPastEnd() {
+    MarkInexact(spans.Before(length));
+    spans.CutTo(length);
     if (exact_length >= length) exact_length = kNoLimit;
     if (usable_length >= length) usable_length = kNoLimit;
     loaded_length = std::min(loaded_length, length);

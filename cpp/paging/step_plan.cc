@@ -7,7 +7,11 @@ void StepPlan::Make(const Paging& paging, std::span<const Growth> growths, bool 
   tables.clear();
   tables.reserve(growths.size() * paging.num_groups());  // spans point into it
   positions.clear();
+  span_ends.clear();
   longest = num_whole_tiles = 0;
+  const bool has_spans = std::ranges::any_of(growths, [](const Growth& growth) {
+    return growth.seq->spans.AnyIn(growth.old_length, growth.seq->length);
+  });
   for (const Growth& growth : growths) {
     Sequence& seq = *growth.seq;
     for (int32_t group = 0; group < paging.num_groups(); ++group) {
@@ -32,6 +36,10 @@ void StepPlan::Make(const Paging& paging, std::span<const Growth> growths, bool 
       const int64_t position = index < start ? index : start + seq.tree.depth(index - start);
       positions.push_back(
           static_cast<int32_t>(position + (count_dropped ? seq.window.dropped : 0)));
+    }
+    for (int64_t index = growth.old_length, end = 0; has_spans && index < seq.length; ++index) {
+      while (end <= index || seq.spans.IsInside(end)) end = std::max(end, index) + 1;
+      span_ends.push_back(static_cast<int32_t>(end));
     }
     longest = std::max(longest, seq.length);
     num_whole_tiles += whole_tiles;

@@ -32,7 +32,10 @@ struct StepPlan {
   std::vector<SequencePlan> sequences;
   std::vector<PageTable> tables;   // [sequence, group]
   std::vector<int32_t> positions;  // for each new token
-  int64_t longest = 0;             // sequence
+  // For each new token, the index at which its bidirectional span ends, or the next index if it is
+  // in none. Empty if the step has no span.
+  std::vector<int32_t> span_ends;
+  int64_t longest = 0;  // sequence
   int64_t num_whole_tiles = 0;
 
   int64_t num_tokens() const { return std::ssize(positions); }

@@ -55,6 +55,7 @@ void TileStates::LimitSpares(int64_t count) {
 }
 
 void TileStates::DiscardFreeBuffers() {
+  free_.Unvisit();
   free_.ForEachFreedRun(
       [&](int64_t begin, int64_t end) { edits_.Add({PageEdit::kDiscard, group_, -end, -begin}); });
 }

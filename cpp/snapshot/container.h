@@ -13,7 +13,7 @@
 
 namespace kvffi {
 
-inline constexpr int64_t kFormatVersion = 1;  // the latest that can be read
+inline constexpr int64_t kFormatVersion = 2;  // the latest that can be read
 inline constexpr int64_t kMaxHeaderBytes = int64_t{32} << 20;
 
 struct TensorEntry {
@@ -33,6 +33,10 @@ struct Manifest {
 
   int64_t data_bytes() const {
     return tensors.empty() ? 0 : tensors.back().offset + tensors.back().bytes;
+  }
+  bool HasFieldStarting(const std::string& start) const {
+    const auto first = metadata.lower_bound(start);
+    return first != metadata.end() && first->first.starts_with(start);
   }
   void AddTensor(std::string name, std::string dtype, std::vector<int64_t> shape);
   const TensorEntry* FindTensor(std::string_view name) const;

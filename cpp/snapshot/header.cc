@@ -1,101 +1,9 @@
 #include "snapshot/header.h"
 
-#include <array>
-#include <charconv>
-#include <cmath>
-
-#include "format/type_names.h"
-#include "support/json.h"
+#include "snapshot/fields.h"
 
 namespace kvffi {
 namespace {
-
-using Fields = std::vector<std::pair<std::string, std::string>>;
-
-// The shortest text that reads back as the same number, whatever the locale.
-template <typename Number>
-std::string NumberText(Number value) {
-  std::array<char, 32> text;
-  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
-}
-
-template <typename Number>
-std::string ListText(const std::vector<Number>& values) {
-  std::string text;
-  for (const Number value : values) text += (text.empty() ? "" : ",") + NumberText(value);
-  return "[" + text + "]";
-}
-
-template <typename Number>
-std::vector<Number> ParseNumbers(const SnapshotReader& reader, const char* field,
-                                 std::string_view text) {
-  std::vector<Number> values;
-  const char* end = text.data() + text.size();
-  for (const char* at = text.data(); at != end;) {
-    const bool separated = values.empty() || *at++ == ',';
-    const auto [next, error] = std::from_chars(at, end, values.emplace_back());
-    if (!separated || error != std::errc())
-      reader.Refuse("is damaged: its ", field, " are not numbers");
-    at = next;
-  }
-  return values;
-}
-
-template <typename Number>
-std::vector<Number> ReadList(const SnapshotReader& reader, const char* field) {
-  const std::string_view text = reader.Text(field);
-  if (!text.starts_with('[') || !text.ends_with(']'))
-    reader.Refuse("is damaged: its ", field, " are no list");
-  return ParseNumbers<Number>(reader, field, text.substr(1, text.size() - 2));
-}
-
-Dtype ReadType(const SnapshotReader& reader, const char* field, bool may_be_quantized = true) {
-  const std::string& name = reader.Text(field);
-  const std::optional<Dtype> type = FindStorageType(name);
-  if (type && name == DtypeName(*type) && (may_be_quantized || !IsQuantized(*type))) return *type;
-  reader.Refuse("has the unknown ", field, " ", Quote(name));
-}
-
-// The fields that must be equal to the letter. A positive `window` replaces that of each layer.
-Fields ExactFields(const CacheIdentity& identity, int64_t window = 0) {
-  const CacheConfig& config = *identity.config;
-  std::vector<int64_t> windows = config.layer_windows;
-  for (int64_t& size : windows) size = size > 0 && window > 0 ? window : size;
-  if (std::ranges::count(windows, 0) == std::ssize(windows)) windows.clear();
-  Fields fields = {{"content", "sequence"},
-                   {"model_id", identity.model_id},
-                   {"num_layers", NumberText(config.num_layers)},
-                   {"first_layer", NumberText(config.first_layer)},
-                   {"num_qo_heads", NumberText(config.num_qo_heads)},
-                   {"num_kv_heads", NumberText(config.num_kv_heads)},
-                   {"head_dim", NumberText(config.head_dim)},
-                   {"latent_dim", NumberText(config.latent_dim)},
-                   {"layer_windows", ListText(windows)},
-                   {"dtype", DtypeName(config.dtype)},
-                   {"rope_mode", RopeModeName(identity.config->rope.mode)}};
-  if (identity.config->rope.mode != RopeMode::kNone) {
-    fields.emplace_back("rope_theta", NumberText(identity.config->rope.rotation->theta));
-    fields.emplace_back("rope_scale", NumberText(identity.config->rope.rotation->scale));
-  }
-  return fields;
-}
-
-void CheckIdentity(const SnapshotReader& reader, const CacheIdentity& identity) {
-  const int64_t window = identity.late_window > 0 ? LayerWindowOf(reader) : 0;
-  for (const auto& [field, own] : ExactFields(identity, window)) {
-    if (reader.Text(field) == own) continue;
-    reader.Refuse("does not fit this cache: its ", field, " is ", Quote(reader.Text(field)),
-                  ", but the cache's is ", Quote(own));
-  }
-  if (identity.config->rope.mode == RopeMode::kNone) return;
-  // Not to the letter: machines differ in the last bits of a sine, and 16-bit models round it.
-  const auto near = [](float a, float b) { return std::abs(a - b) <= 0.02F; };
-  if (!std::ranges::equal(ReadList<float>(reader, "rope_signature"),
-                          identity.config->rope.rotation->signature, near)) {
-    reader.Refuse("does not fit this cache: its rope_signature differs, so its RoPE has other ",
-                  "frequencies, scaling or pairing");
-  }
-}
 
 // A window changes nothing until a sequence outgrows it.
 void CheckLateWindow(const SnapshotReader& reader, int64_t tokens, int64_t window) {
@@ -107,29 +15,39 @@ void CheckLateWindow(const SnapshotReader& reader, int64_t tokens, int64_t windo
 }
 
 void AddTensors(const SnapshotHeader& header, const CacheConfig& config, Manifest& manifest) {
-  const int64_t layers = header.layer_end - header.layer_begin;
-  // Wider elements first, so that every tensor is aligned.
-  if (header.has_importance) {
-    manifest.AddTensor("importance", "F32",
-                       {layers, header.end - header.begin, config.num_qo_heads});
-  }
-  const bool values_first = header.RowType(config, Side::kValue) == Dtype::kFloat32 &&
-                            header.RowType(config, Side::kKey) != Dtype::kFloat32;
-  for (const bool keys : {!values_first, values_first}) {
-    if (!keys && config.latent()) continue;
-    manifest.AddTensor(
-        keys ? "k" : "v",
-        Describe(header.RowType(config, keys ? Side::kKey : Side::kValue)).safetensors_name,
-        {layers, header.num_rows(), config.num_kv_heads, config.head_dim});
-  }
-  if (!header.storage.quantized()) return;
-  const auto add_groups = [&](const char* name, Side side, Dtype type) {
-    manifest.AddTensor(
-        name, "U8",
-        {layers, header.num_tiles(), config.num_kv_heads, config.RecordSize(side, type)});
+  struct Tensor {
+    std::string name;
+    Dtype type;
+    std::vector<int64_t> shape;
   };
-  add_groups("k_groups", Side::kKey, header.storage.k);
-  if (!config.latent()) add_groups("v_groups", Side::kValue, header.storage.v);
+  std::vector<Tensor> tensors;
+  if (header.has_importance) {
+    tensors.push_back(
+        {"importance",
+         Dtype::kFloat32,
+         {header.layer_end - header.layer_begin, header.end - header.begin, config.most_qo_heads}});
+  }
+  for (const Section& section : header.Sections()) {
+    const LayerShape& shape = config.shape(section.layer);
+    for (const Side side : shape.stored_sides()) {
+      tensors.push_back(
+          {section.TensorName(side, false),
+           header.RowType(config, side),
+           {section.num_layers, section.num_rows, shape.num_kv_heads, shape.dim(side)}});
+      if (!header.storage.quantized()) continue;
+      tensors.push_back({section.TensorName(side, true),
+                         kQ8,
+                         {section.num_layers, section.num_tiles, shape.num_kv_heads,
+                          shape.RecordSize(side, header.storage.of(side))}});
+    }
+  }
+  // Wider elements first, so that every tensor is aligned.
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [](const Tensor& tensor) { return Describe(tensor.type).bits; });
+  for (Tensor& tensor : tensors) {
+    manifest.AddTensor(std::move(tensor.name), Describe(tensor.type).safetensors_name,
+                       std::move(tensor.shape));
+  }
 }
 
 Window ReadWindow(const SnapshotReader& reader, const SnapshotHeader& header) {
@@ -145,59 +63,63 @@ Window ReadWindow(const SnapshotReader& reader, const SnapshotHeader& header) {
   return window;
 }
 
-class RecordedRotation final : public Rotation {
-  void Tabulate(std::span<const int32_t> /*positions*/, float* /*table*/) override {
-    Fail(Error::kRuntime, "this cache was made to hold a snapshot, and cannot apply its RoPE");
-  }
-};
-
-Rope RopeFor(const SnapshotReader& reader) {
-  const std::string& mode = reader.Text("rope_mode");
-  if (mode == RopeModeName(RopeMode::kNone)) return {};
-  const auto number = [&](const char* field) {
-    const auto values = ParseNumbers<double>(reader, field, reader.Text(field));
-    return values.empty() ? 0 : values.front();
+std::vector<int64_t> ReadFirsts(const SnapshotReader& reader, const SnapshotHeader& header,
+                                int64_t num_layers) {
+  if (!reader.manifest().metadata.contains("layer_starts")) return {};
+  std::vector<int64_t> firsts = ReadList<int64_t>(reader, "layer_starts");
+  const auto fits = [&](int64_t first) {
+    return first == header.begin || first == header.end ||
+           (first % kTileTokens == 0 && header.begin < first && first < header.end);
   };
-  auto rotation = std::make_unique<RecordedRotation>();
-  rotation->theta = number("rope_theta");
-  rotation->scale = number("rope_scale");
-  rotation->signature = ReadList<float>(reader, "rope_signature");
-  return {mode == RopeModeName(RopeMode::kInline) ? RopeMode::kInline : RopeMode::kNormal,
-          std::move(rotation)};
+  if (!header.by_layer || std::ssize(firsts) != num_layers || header.window.size > 0 ||
+      !std::ranges::all_of(firsts, fits)) {
+    reader.Refuse("is damaged: its layer_starts do not fit its tokens");
+  }
+  return firsts;
+}
+
+std::vector<Span> ReadSpans(const SnapshotReader& reader, const SnapshotHeader& header) {
+  if (!reader.manifest().metadata.contains("bidirectional")) return {};
+  const std::vector<int64_t> edges = ReadList<int64_t>(reader, "bidirectional");
+  if (edges.empty() || edges.size() % 2 != 0 || !std::ranges::is_sorted(edges) ||
+      edges.front() < header.begin || edges.back() > header.end + 1) {
+    reader.Refuse("is damaged: its bidirectional spans do not fit its tokens");
+  }
+  std::vector<Span> spans;
+  for (size_t i = 0; i < edges.size(); i += 2) spans.push_back({edges[i], edges[i + 1]});
+  return spans;
 }
 
 }  // namespace
 
-int64_t LayerWindowOf(const SnapshotReader& reader) {
-  const std::vector<int64_t> windows = ReadList<int64_t>(reader, "layer_windows");
-  return windows.empty() ? 0 : std::clamp<int64_t>(std::ranges::max(windows), 0, kMaxTokens);
+std::string Section::TensorName(Side side, bool groups) const {
+  return Concat(side == Side::kKey ? "k" : "v", groups ? "_groups" : "", suffix);
 }
 
-std::string IdentityText(const CacheIdentity& identity) {
-  const CacheConfig& config = *identity.config;
-  std::string text = Concat(DtypeName(config.storage.k), ",", DtypeName(config.storage.v));
-  for (const auto& [field, value] : ExactFields(identity))
-    text += Concat(";", field, "=", JsonString(value));
-  if (config.rope.mode == RopeMode::kNone) return text;
-  // Coarse, so that machines agree. Loading compares the signature more closely.
-  std::vector<int64_t> coarse;
-  for (const float value : config.rope.rotation->signature)
-    coarse.push_back(std::lround(value * 2));
-  return text + ";rope_signature=" + ListText(coarse);
+std::vector<Section> SnapshotHeader::Sections() const {
+  const auto make = [&](int64_t layer, int64_t count, std::string suffix) {
+    const int64_t slots = end - first(layer) + window.gap;
+    const int64_t tiles = storage.quantized() ? slots / kTileTokens : 0;
+    return Section{
+        layer, count, first(layer), tiles, slots - tiles * kTileTokens, std::move(suffix)};
+  };
+  if (!by_layer) return {make(layer_begin, layer_end - layer_begin, "")};
+  std::vector<Section> sections;
+  for (int64_t layer = layer_begin; layer < layer_end; ++layer) {
+    if (first(layer) < end + window.gap) sections.push_back(make(layer, 1, Concat(".", layer)));
+  }
+  return sections;
 }
 
-Manifest SnapshotHeader::ToManifest(const CacheIdentity& identity) const {
+Manifest SnapshotHeader::ToManifest(const CacheIdentity& identity) {
   Manifest manifest;
   manifest.format_version =
-      std::max(Describe(storage.k).format_version, Describe(storage.v).format_version);
-  auto& fields = manifest.metadata;
+      std::max({Describe(storage.k).format_version, Describe(storage.v).format_version,
+                firsts.empty() && spans.empty() ? 1 : 2});
   const bool by_default = end + window.dropped <= identity.DefaultWindowHoldsFor();
-  for (const auto& [field, value] : ExactFields(identity, by_default ? 0 : identity.late_window)) {
-    fields[field] = value;
-  }
-  if (identity.config->rope.mode != RopeMode::kNone) {
-    fields["rope_signature"] = ListText(identity.config->rope.rotation->signature);
-  }
+  WriteIdentity(identity, by_default ? 0 : identity.late_window, manifest);
+  by_layer = manifest.format_version >= 2;
+  auto& fields = manifest.metadata;
   fields["k_dtype"] = DtypeName(storage.k);
   fields["v_dtype"] = DtypeName(storage.v);
   fields["start"] = NumberText(begin);
@@ -211,6 +133,8 @@ Manifest SnapshotHeader::ToManifest(const CacheIdentity& identity) const {
     fields["window_gap"] = NumberText(window.gap);
   }
   if (exact_length < end) fields["exact_length"] = NumberText(exact_length);
+  if (!firsts.empty()) fields["layer_starts"] = ListText(firsts);
+  if (!spans.empty()) fields["bidirectional"] = ListText(Flatten(spans));
   if (tokens) {
     fields["tokens"] = ListText(*tokens);
     fields["salt"] = salt;
@@ -238,6 +162,11 @@ SnapshotHeader SnapshotHeader::Read(const SnapshotReader& reader, const CacheIde
   header.layer_begin = reader.Integer("layer_begin", 0, config.num_layers - 1);
   header.layer_end = reader.Integer("layer_end", header.layer_begin + 1, config.num_layers);
   header.window = ReadWindow(reader, header);
+  header.by_layer = reader.Integer("format_version", 1, kFormatVersion) >= 2;
+  if (!header.by_layer && !config.HasOneShape())
+    reader.Refuse("is damaged: format 1 has no unlike layers");
+  header.firsts = ReadFirsts(reader, header, config.num_layers);
+  header.spans = ReadSpans(reader, header);
   if (identity.late_window > 0) {
     CheckLateWindow(reader, header.end + header.window.dropped, identity.late_window);
   }
@@ -260,24 +189,6 @@ SnapshotHeader SnapshotHeader::Read(const SnapshotReader& reader, const CacheIde
     reader.Refuse("is damaged: its tensors are not those that its metadata describes");
   }
   return header;
-}
-
-CacheConfig ConfigFor(const SnapshotReader& reader) {
-  CacheConfig config;
-  config.num_layers = reader.Integer("num_layers", 1, 4096);
-  config.first_layer = reader.Integer("first_layer", 0, 4096);
-  config.num_qo_heads = reader.Integer("num_qo_heads", 1, 4096);
-  config.num_kv_heads = reader.Integer("num_kv_heads", 1, config.num_qo_heads);
-  config.head_dim = reader.Integer("head_dim", 1, kMaxDim);
-  config.latent_dim = reader.Integer("latent_dim", 0, config.head_dim);
-  config.layer_windows = ReadList<int64_t>(reader, "layer_windows");
-  config.dtype = ReadType(reader, "dtype", /*may_be_quantized=*/false);
-  config.storage = {ReadType(reader, "k_dtype"), ReadType(reader, "v_dtype")};
-  config.rope = RopeFor(reader);
-  // A token takes at least a byte, which bounds what a false length could make us reserve.
-  const int64_t most = std::min(kMaxTokens, reader.manifest().data_bytes());
-  config.num_pages = reader.Integer("length", 0, most) / config.page_size + 3;
-  return config;
 }
 
 }  // namespace kvffi

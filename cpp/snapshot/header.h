@@ -1,13 +1,24 @@
 // What a snapshot of a sequence says about itself, and whether it fits a cache.
 #pragma once
 
-#include "cache/identity.h"
-#include "snapshot/container.h"
+#include "snapshot/identity_fields.h"
 
 namespace kvffi {
 
-// With the storage types, as one unambiguous text for the keys of a store.
-std::string IdentityText(const CacheIdentity& identity);
+// Layers whose keys, and whose values, are one tensor each: all in format 1, and one in format 2.
+// From token `begin` on, full quantized tiles go as their records, which the format calls groups.
+// The rest go as rows.
+struct Section {
+  int64_t layer;  // the first
+  int64_t num_layers;
+  int64_t begin;
+  int64_t num_tiles;
+  int64_t num_rows;
+  std::string suffix;
+
+  int64_t first_row() const { return begin + num_tiles * kTileTokens; }
+  std::string TensorName(Side side, bool groups) const;
+};
 
 // A part of a sequence, and how it is stored.
 struct SnapshotHeader {
@@ -23,26 +34,21 @@ struct SnapshotHeader {
   int64_t exact_length = kNoLimit;                  // as in Sequence
   std::optional<std::vector<int64_t>> tokens = {};  // from `begin` on
   std::string salt = {};
+  std::vector<int64_t> firsts = {};  // by layer: its first token; empty if that is `begin` for all
+  std::vector<Span> spans = {};      // as Spans::List gives them
+  bool by_layer = false;             // whether each has a section; ToManifest and Read set this
 
-  // Full quantized tiles go as their records, which the format calls groups. The rest go as rows.
   int64_t num_slots() const { return end - begin + window.gap; }
-  int64_t num_tiles() const { return storage.quantized() ? num_slots() / kTileTokens : 0; }
-  int64_t num_rows() const { return num_slots() - num_tiles() * kTileTokens; }
+  int64_t first(int64_t layer) const { return firsts.empty() ? begin : firsts[layer]; }
+  std::vector<Section> Sections() const;
   Dtype RowType(const CacheConfig& config, Side side) const {
     return storage.quantized() ? config.dtype : storage.of(side);
   }
 
-  Manifest ToManifest(const CacheIdentity& identity) const;
+  Manifest ToManifest(const CacheIdentity& identity);
 
   // Raises SnapshotError, naming the field, unless the snapshot fits this cache.
   static SnapshotHeader Read(const SnapshotReader& reader, const CacheIdentity& identity);
 };
-
-// The size that the snapshot's layers with a window had, or 0 if it has none.
-int64_t LayerWindowOf(const SnapshotReader& reader);
-
-// The settings of a cache that the snapshot fits, and that is just large enough. Its RoPE
-// matches the snapshot's, but cannot rotate.
-CacheConfig ConfigFor(const SnapshotReader& reader);
 
 }  // namespace kvffi

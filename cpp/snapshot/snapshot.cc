@@ -1,5 +1,7 @@
 #include "snapshot/snapshot.h"
 
+#include <deque>
+
 #include "cache/contents.h"
 #include "cache/functions.h"
 #include "cache/held_sequence.h"
@@ -11,6 +13,35 @@ namespace {
 
 using MaybeTokens = const ffi::Optional<ffi::Shape>&;
 
+void Write(const Lease& lease, const SnapshotHeader& header, SnapshotWriter& writer, Sink& sink) {
+  WriteTensors(lease, header, writer, sink);
+  writer.WriteHeader(sink);
+}
+
+// A snapshot whose header has been read.
+struct OpenSnapshot {
+  SnapshotReader* reader;
+  SnapshotHeader header;
+};
+
+// For each layer, the first token that any of the parts has.
+std::vector<int64_t> FirstsOf(const Lease& lease, std::span<const OpenSnapshot> parts) {
+  const CacheConfig& config = lease.config();
+  const auto& [reader, header] = parts.front();
+  std::vector<int64_t> firsts(config.num_layers, header.end);
+  for (int64_t layer = 0; layer < config.num_layers; ++layer) {
+    int64_t& first = firsts[layer];
+    for (const OpenSnapshot& part : parts) first = std::min(first, part.header.first(layer));
+    const bool may_skip =
+        config.layers[layer].frees && lease.sequence().window.size == 0 && first % kTileTokens == 0;
+    if (first == header.begin || may_skip) continue;
+    reader->Refuse(
+        "does not fit this cache: layer ", layer, " lacks its tokens before ", first,
+        ", which this cache keeps; give that layer its window in `layers`, or use free_windows");
+  }
+  return firsts;
+}
+
 // Records the ids of the tokens that the snapshot has seen, dropped ones included.
 void NameTokens(SnapshotHeader& header, std::optional<Ints> tokens, std::string_view salt) {
   if (!tokens) return;
@@ -19,28 +50,41 @@ void NameTokens(SnapshotHeader& header, std::optional<Ints> tokens, std::string_
   header.salt = salt;
 }
 
-void Write(const Lease& lease, const SnapshotHeader& header, SnapshotWriter& writer, Sink& sink) {
-  WriteTensors(lease, header, writer, sink);
-  writer.WriteHeader(sink);
+// Adds tokens to the leased sequence, from one snapshot or from several that each have some layers.
+void Append(Lease& lease, std::span<const OpenSnapshot> parts, LoadedState loaded = {}) {
+  const Sequence& seq = lease.sequence();
+  const SnapshotHeader& first = parts.front().header;
+  for (const auto& [reader, header] : parts) {
+    if (header.layer_end - header.layer_begin != lease.config().num_layers) {
+      reader->Refuse("holds only some of the layers");
+    }
+    if (header.begin != seq.length || seq.window.dropped > 0) {
+      reader->Refuse("starts at token ", header.begin, ", but the sequence has seen ",
+                     seq.length + seq.window.dropped);
+    }
+    if (header.end != first.end || (parts.size() > 1 && header.window.size > 0))
+      reader->Refuse("does not match the other parts");
+    loaded.exact_length = std::min(loaded.exact_length, header.exact_length);
+  }
+  const std::vector<int64_t> firsts = FirstsOf(lease, parts);
+  loaded.firsts = firsts;
+  loaded.window = first.window;
+  loaded.spans = first.spans;
+  lease.Grow(first.num_slots(), &loaded);
+  std::vector<float> importance;
+  for (const auto& [reader, header] : parts) importance = ReadTensors(lease, header, *reader);
+  loaded.importance = importance;
+  lease.Keep(loaded);
 }
 
-// Adds a snapshot's tokens to the leased sequence.
-void Append(Lease& lease, const SnapshotHeader& header, SnapshotReader& reader,
-            LoadedState loaded) {
-  const Sequence& seq = lease.sequence();
-  if (header.layer_end - header.layer_begin != lease.config().num_layers) {
-    reader.Refuse("holds only some of the layers");
+// Fills in what follows from the header's range of tokens.
+void DescribeTokens(const Lease& lease, SnapshotHeader& header) {
+  header.spans = lease.sequence().spans.List(header.begin, header.end);
+  for (int64_t layer = 0; layer < lease.config().num_layers; ++layer) {
+    if (lease.first_held(layer) <= header.begin || header.begin == header.end) continue;
+    header.firsts.resize(lease.config().num_layers, header.begin);
+    header.firsts[layer] = std::min(header.end, RoundUp(lease.first_held(layer), kTileTokens));
   }
-  if (header.begin != seq.length || seq.window.dropped > 0) {
-    reader.Refuse("starts at token ", header.begin, ", but the sequence has seen ",
-                  seq.length + seq.window.dropped);
-  }
-  lease.Grow(header.num_slots());
-  const std::vector<float> importance = ReadTensors(lease, header, reader);
-  loaded.exact_length = header.exact_length;
-  loaded.importance = importance;
-  loaded.window = header.window;
-  lease.Keep(loaded);
 }
 
 void SaveFile(Cache cache, int64_t id, Text path, MaybeTokens tokens, Text salt, bool durable) {
@@ -63,9 +107,10 @@ void LoadFile(Cache cache, int64_t id, Text path) {
   Load(cache->state(), id, reader);
 }
 
-// Tokens [begin, end), or with no end the whole sequence.
+// Tokens [begin, end), or with no end the whole sequence; of some `layers`, or of all.
 ffi::Tensor EncodeEntry(Cache cache, ffi::AnyView sequence, int64_t begin,
-                        ffi::Optional<int64_t> end, MaybeTokens tokens, Text salt) {
+                        ffi::Optional<int64_t> end, MaybeTokens tokens, Text salt,
+                        const ffi::Optional<ffi::Shape>& layers) {
   const SeqId id = IdOf(cache, sequence);
   const Lease lease(cache->state(), id, Lease::kIdle);
   const int64_t stop = CheckTokenRange(lease, begin, AsOptional(end));
@@ -74,23 +119,42 @@ ffi::Tensor EncodeEntry(Cache cache, ffi::AnyView sequence, int64_t begin,
     Fail(Error::kValue, "these tokens are not exact, so no store may offer them");
   }
   SnapshotHeader header = end.has_value() ? RangeHeader(lease, begin, stop) : WholeHeader(lease);
+  if (layers.has_value()) {
+    std::vector<int64_t> firsts(lease.config().num_layers, stop);
+    for (const int64_t layer : layers.value()) {
+      firsts[CheckRange("a layer", layer, 0, std::ssize(firsts) - 1)] = begin;
+      if (header.first(layer) > begin)
+        Fail(Error::kValue, "layer ", layer, " has freed these tokens");
+    }
+    header.firsts = std::move(firsts);
+  }
   NameTokens(header, AsInts(tokens), salt);
   return Encode(lease, header);
 }
 
-// The entry must start where the sequence ends, and hold `tokens` if they are given.
-void AppendEntry(Cache cache, ffi::AnyView sequence, ffi::TensorView data, MaybeTokens tokens,
-                 Text salt, Text name) {
-  const MemorySource source(ByteArg("data", data));
-  SnapshotReader reader(source, name);
-  Lease lease(cache->state(), IdOf(cache, sequence), Lease::kIdle);
-  const SnapshotHeader header = SnapshotHeader::Read(reader, lease.identity());
-  const std::optional<Ints> asked = AsInts(tokens);
-  if (asked &&
-      (!header.tokens || !std::ranges::equal(*header.tokens, *asked) || header.salt != salt)) {
-    reader.Refuse("holds other tokens or another salt than those asked for");
+// The entries must start where the sequence ends, and hold `tokens` if they are given.
+void AppendEntries(Cache cache, ffi::AnyView sequence, const ffi::Array<ffi::Tensor>& entries,
+                   MaybeTokens tokens, Text salt, Text name) {
+  std::deque<MemorySource> sources;
+  std::deque<SnapshotReader> readers;
+  for (const ffi::Tensor& data : entries) {
+    if (!data.defined()) Fail(Error::kType, "data must be a tensor, but is None");
+    readers.emplace_back(sources.emplace_back(ByteArg("data", data)), name);
   }
-  Append(lease, header, reader, {});
+  CheckRange("the number of entries", std::ssize(readers), 1, kNoLimit);
+  Lease lease(cache->state(), IdOf(cache, sequence), Lease::kIdle);
+  const std::optional<Ints> asked = AsInts(tokens);
+  std::vector<OpenSnapshot> parts;
+  for (SnapshotReader& reader : readers) {
+    const SnapshotHeader& header =
+        parts.emplace_back(OpenSnapshot{&reader, SnapshotHeader::Read(reader, lease.identity())})
+            .header;
+    if (asked &&
+        (!header.tokens || !std::ranges::equal(*header.tokens, *asked) || header.salt != salt)) {
+      reader.Refuse("holds other tokens or another salt than those asked for");
+    }
+  }
+  Append(lease, parts);
 }
 
 void CheckFit(Cache cache, ffi::TensorView data, Text name) {
@@ -127,6 +191,7 @@ SnapshotHeader WholeHeader(const Lease& lease) {
   const Sequence& seq = lease.sequence();
   SnapshotHeader header = RangeHeader(lease, 0, 0);
   header.end = seq.length;
+  DescribeTokens(lease, header);
   header.has_importance = !seq.retrieval.importance.empty();
   Window& window = header.window = seq.window;
   const int64_t empty_tiles =
@@ -146,14 +211,16 @@ SnapshotHeader RangeHeader(const Lease& lease, int64_t begin, int64_t end) {
     Fail(Error::kValue, "a range of quantized tokens must start at a multiple of 16, not at ",
          begin);
   }
-  return {.begin = begin,
-          .end = end,
-          .layer_end = config.num_layers,
-          .storage = config.storage,
-          .exact_length = lease.exact_length()};
+  SnapshotHeader header = {.begin = begin,
+                           .end = end,
+                           .layer_end = config.num_layers,
+                           .storage = config.storage,
+                           .exact_length = lease.exact_length()};
+  DescribeTokens(lease, header);
+  return header;
 }
 
-ffi::Tensor Encode(const Lease& lease, const SnapshotHeader& header) {
+ffi::Tensor Encode(const Lease& lease, SnapshotHeader header) {
   SnapshotWriter writer(header.ToManifest(lease.identity()));
   ffi::Tensor data = EmptyTensor({writer.total_bytes()}, kUInt8);
   MemorySink sink(static_cast<std::byte*>(data.data_ptr()));
@@ -170,10 +237,10 @@ void Load(CacheState& cache, SeqId id, SnapshotReader& reader) {
       identity.DefaultWindowHoldsFor() == kNoLimit && LayerWindowOf(reader) > 0) {
     loaded.late_window = identity.late_window = LayerWindowOf(reader);
   }
-  const SnapshotHeader header = SnapshotHeader::Read(reader, identity);
-  if (header.tokens) loaded.tokens = *header.tokens;
-  loaded.salt = header.salt;
-  Append(lease, header, reader, loaded);
+  const OpenSnapshot snapshot = {&reader, SnapshotHeader::Read(reader, identity)};
+  if (snapshot.header.tokens) loaded.tokens = *snapshot.header.tokens;
+  loaded.salt = snapshot.header.salt;
+  Append(lease, {&snapshot, 1}, loaded);
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {
@@ -181,7 +248,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def("kvffi.cache.save", SaveFile)
       .def("kvffi.cache.load", LoadFile)
       .def("kvffi._snapshot.encode", EncodeEntry)
-      .def("kvffi._snapshot.append", AppendEntry)
+      .def("kvffi._snapshot.append", AppendEntries)
       .def("kvffi._snapshot.check_fit", CheckFit)
       .def("kvffi._snapshot.describe", DescribeFile)
       .def("kvffi._snapshot.cache_for", CacheFor)

@@ -8,11 +8,12 @@ namespace kvffi {
 
 // The header for all of a sequence, with its window and importance.
 SnapshotHeader WholeHeader(const Lease& lease);
-// The header for tokens [begin, end) of all layers, which must be there and in no tree.
+// The header for tokens [begin, end) of all layers, which must be in no tree. A window layer
+// has those that it has not freed.
 SnapshotHeader RangeHeader(const Lease& lease, int64_t begin, int64_t end);
 
 // The snapshot as a uint8 tensor.
-ffi::Tensor Encode(const Lease& lease, const SnapshotHeader& header);
+ffi::Tensor Encode(const Lease& lease, SnapshotHeader header);
 
 // As a new sequence, which is published if the snapshot names its tokens.
 void Load(CacheState& cache, SeqId id, SnapshotReader& reader);

@@ -10,7 +10,7 @@ namespace kvffi {
 void WriteTensors(const Lease& lease, const SnapshotHeader& header, SnapshotWriter& writer,
                   Sink& sink);
 
-// Fills header.num_slots() tokens from header.begin on, in the header's layers, and verifies the
+// Fills the header's tokens and layers, as far as the lease wants them, and verifies the
 // checksum. Returns their importance, if there is any.
 std::vector<float> ReadTensors(const Lease& lease, const SnapshotHeader& header,
                                SnapshotReader& reader);

@@ -21,6 +21,8 @@ class Options {
  public:
   explicit Options(OptionMap map) : map_(std::move(map)) {}
 
+  bool Has(const char* name) const { return map_.count(name) > 0; }  // even as None
+
   // An option set to None counts as absent.
   template <typename T>
   std::optional<T> Find(const char* name) {

@@ -6,7 +6,6 @@
 #include "cache/reservation.h"
 #include "cache/retrieval.h"
 #include "snapshot/snapshot.h"
-#include "support/options.h"
 #include "support/registry.h"
 #include "support/threads.h"
 
@@ -138,6 +137,9 @@ ffi::Optional<ffi::Tensor> EncodePart(Link link, int64_t layer, int64_t begin, i
   const Lease lease(cache->state(), link->id, Lease::kSend, link->listener.get());
   SnapshotHeader header = RangeHeader(lease, begin, end);
   if (end > lease.tokens_in(layer)) return std::nullopt;
+  if (header.first(layer) > begin)
+    Fail(Error::kValue, "layer ", layer, " has freed tokens that were to be sent");
+  header.firsts.clear();
   header.layer_begin = layer;
   header.layer_end = layer + 1;
   return Encode(lease, header);
@@ -149,9 +151,10 @@ ffi::Shape FillPart(Link link, ffi::TensorView data, Text name) {
   const PagedKVCache cache = link->listener->cache();
   const MemorySource source(ByteArg("data", data));
   SnapshotReader reader(source, name);
-  const Lease lease(cache->state(), link->id, Lease::kFill, link->listener.get());
+  Lease lease(cache->state(), link->id, Lease::kFill, link->listener.get());
   const SnapshotHeader header = SnapshotHeader::Read(reader, lease.identity());
-  if (header.layer_end != header.layer_begin + 1 || header.window.size > 0) {
+  if (header.layer_end != header.layer_begin + 1 || header.window.size > 0 ||
+      !header.firsts.empty()) {
     reader.Refuse("is not a part of one layer");
   }
   // A quantized tile is written in one go.
@@ -166,40 +169,62 @@ ffi::Shape FillPart(Link link, ffi::TensorView data, Text name) {
   }
   ffi::Shape result = {header.layer_begin, header.begin, header.end, header.exact_length};
   ReadTensors(lease, header, reader);
+  lease.MarkSpans(header.begin, header.end, header.spans);
   return result;
 }
 
-// Once the parts have covered the reserved tokens.
-void Finish(Link link, int64_t exact_length, MaybeTensor importance) {
+// For a sender of tokens [begin, end): the first that each layer is to send. While the link lasts,
+// they are not freed.
+ffi::Shape Pin(Link link, int64_t begin, int64_t end) {
+  CheckRange("start", begin, 0, CheckRange("length", end, 0, kMaxTokens));
+  const PagedKVCache cache = link->listener->cache();
+  CacheState& state = cache->state();
+  const CacheLock lock = state.Lock();
+  CachedSequence& seq = state.sequences.Find(link->id);
+  CheckListener(seq, link->listener.get());
+  if (begin < end) state.CheckCut(link->id, seq, end, "send");
+  const std::vector<int64_t> kept = state.FirstsFor(seq, end);
+  std::vector<int64_t> firsts;
+  firsts.reserve(state.config.num_layers);
+  for (const auto [group, index] : state.config.places) {
+    firsts.push_back(std::clamp(
+        std::max(kept[group], RoundUp(seq.groups[group].first, kTileTokens)), begin, end));
+  }
+  seq.pinned_length = end;
+  return {firsts};
+}
+
+// A layer may have been sent from a later token than was reserved, if it does not need more.
+void CheckFirsts(const Lease& lease, Ints firsts) {
+  const CachedSequence& seq = lease.sequence();
+  if (!firsts.empty() && std::ssize(firsts) != lease.config().num_layers) {
+    Fail(Error::kSnapshot, "the transfer is damaged: it has ", firsts.size(), " layers");
+  }
+  for (int64_t layer = 0; layer < std::ssize(firsts); ++layer) {
+    const bool frees = lease.config().layers[layer].frees && seq.window.size == 0;
+    const int64_t needed = frees ? lease.identity().ReachOf(layer).FirstNeeded(seq.length) : 0;
+    if (firsts[layer] <= seq.reserved_from ||
+        (firsts[layer] <= needed && firsts[layer] % kTileTokens == 0))
+      continue;
+    Fail(Error::kSnapshot, "the transfer does not fit this cache: layer ", layer,
+         " lacks its tokens before ", firsts[layer], ", which this cache keeps");
+  }
+}
+
+// Once the parts have covered the reserved tokens, from what Pin gave the sender on.
+void Finish(Link link, int64_t exact_length, MaybeTensor importance, const ffi::Shape& firsts) {
   const PagedKVCache cache = link->listener->cache();
   CheckRange("exact_length", exact_length, 0, kNoLimit);
   std::vector<float> values;
   {
     const Lease lease(cache->state(), link->id, Lease::kFill, link->listener.get());
+    CheckFirsts(lease, AsInts(firsts));
     if (const auto given = OptionalArg("importance", importance)) {
       values = ParseImportance(cache->config(), *given, lease.sequence().length);
     }
   }
-  FinishReservation(cache->state(), link->id, link->listener.get(), exact_length,
-                    std::move(values));
-}
-
-OptionMap DescribeSequence(Cache cache, ffi::AnyView sequence) {
-  const SeqId id = IdOf(cache, sequence);
-  CacheLock lock = cache->state().Lock();
-  const CachedSequence& seq = cache->state().Peek(lock, id);
-  if (!seq.in_step()) CheckIdle(id, seq);
-  return {{"length", seq.length},
-          {"committed", seq.committed()},
-          {"has_window", seq.window.size > 0},
-          {"dropped", seq.window.dropped},
-          {"in_step", seq.in_step()},
-          {"alignment", cache->config().quantized() ? kTileTokens : 1}};
-}
-
-HeldSequence Hold(Cache cache, ffi::AnyView parent, ffi::Optional<int64_t> length) {
-  const auto id = parent == nullptr ? std::nullopt : std::optional(IdOf(cache, parent));
-  return HeldSequence(ffi::make_object<HeldSequenceObj>(cache, id, AsOptional(length)));
+  FinishReservation(cache->state(), link->id, link->listener.get(), exact_length, std::move(values),
+                    AsInts(firsts));
 }
 
 }  // namespace
@@ -212,20 +237,11 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def("kvffi._link.wait", [](Link link) { return link->listener->Wait(); })
       .def("kvffi._link.stop", [](Link link) { link->listener->Stop(); })
       .def("kvffi._link.progress", Progress)
+      .def("kvffi._link.pin", Pin)
       .def("kvffi._link.encode", EncodePart)
       .def("kvffi._link.fill", FillPart)
       .def("kvffi._link.finish", Finish)
-      .def("kvffi._link.cache", [](Link link) { return link->listener->cache(); })
-      // These take an id or a held sequence.
-      .def("kvffi._sequence.describe", DescribeSequence)
-      .def("kvffi._sequence.hold", Hold)
-      .def("kvffi._sequence.importance",
-           [](Cache cache, ffi::AnyView sequence, int64_t length) {
-             CheckRange("length", length, 0, kMaxTokens);
-             return ffi::Any(ImportanceOf(cache->state(), IdOf(cache, sequence), length));
-           })
-      .def("kvffi._sequence.cache", [](const HeldSequence& held) { return held->cache(); })
-      .def("kvffi._sequence.release", [](const HeldSequence& held) { held->Release(); });
+      .def("kvffi._link.cache", [](Link link) { return link->listener->cache(); });
 }
 
 }  // namespace kvffi

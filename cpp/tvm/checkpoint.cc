@@ -6,6 +6,7 @@
 #include "cache/lease.h"
 #include "cache/reservation.h"
 #include "format/type_names.h"
+#include "snapshot/identity_fields.h"
 #include "support/device.h"
 #include "support/json.h"
 
@@ -22,6 +23,8 @@ Fields Layout(const PagedKVCache& cache) {
       tvm.has_rope_factors) {
     Fail(Error::kValue, "TVM's checkpoints have no form for MLA, windows or longrope; use save");
   }
+  if (!IsPlain(config))
+    Fail(Error::kValue, "TVM's checkpoints have no form for rules by layer; use save");
   return {{"format_version", 1},
           {"cache_type", "relax.vm.PagedAttentionKVCache"},
           {"page_size", config.page_size},
@@ -128,8 +131,10 @@ void ForEachPage(const CacheConfig& config, const TokenRange& range, const Tenso
 
 int64_t PlainLength(const Lease& lease) {
   const Sequence& seq = lease.sequence();
-  if (seq.tree.empty() && seq.window.size == 0) return seq.length;
-  Fail(Error::kValue, "TVM's checkpoints have no form for a window or an uncommitted tree");
+  if (seq.tree.empty() && seq.window.size == 0 && !seq.spans.AnyIn(0, seq.length))
+    return seq.length;
+  Fail(Error::kValue,
+       "TVM's checkpoints have no form for a window, a bidirectional span or an uncommitted tree");
 }
 
 }  // namespace

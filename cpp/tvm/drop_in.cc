@@ -2,6 +2,7 @@
 
 #include <tvm/ffi/container/array.h>
 
+#include "cache/late_window.h"
 #include "cache/settings.h"
 #include "format/type_names.h"
 #include "support/cuda.h"
@@ -37,6 +38,7 @@ constexpr int64_t kDefaultLayerWindow = 1024;
 struct InstallSettings {
   StorageSettings storage;
   int64_t layer_window;
+  bool free_windows;
   bool cpu = false;
   bool cuda = false;
 };
@@ -44,7 +46,8 @@ struct InstallSettings {
 InstallSettings ReadInstallSettings(Options options) {
   InstallSettings settings = {
       ReadStorageSettings(options),
-      CheckRange("layer_window", options.Get("layer_window", kDefaultLayerWindow), 1, kMaxTokens)};
+      CheckRange("layer_window", options.Get("layer_window", kDefaultLayerWindow), 1, kMaxTokens),
+      options.Get("free_windows", false)};
   for (const std::string name : options.Get("devices", ffi::Array<ffi::String>{"cpu"})) {
     if (name != "cpu" && name != "cuda") {
       Fail(Error::kValue, "devices may name cpu and cuda, but names ", Quote(name));
@@ -126,7 +129,7 @@ std::string Obstacle(ffi::PackedArgs args, const InstallSettings& settings) {
   return "";
 }
 
-void ReadLayers(ffi::PackedArgs args, int64_t layer_window, CacheConfig& config) {
+void ReadLayerKinds(ffi::PackedArgs args, int64_t layer_window, CacheConfig& config) {
   const auto stages = args[kStages].cast<ffi::Shape>();
   const auto kinds = args[kLayerKinds].cast<ffi::Shape>();
   const auto count = static_cast<int64_t>(kinds.size());
@@ -171,6 +174,22 @@ Rope LocalRope(const CacheConfig& config) {
           MakeRotation(config.head_dim, config.rope.rotation->shape, 10000, 1, {})};
 }
 
+int64_t WindowPagesOfSequence(int64_t window, int64_t page_size) {
+  return (window + kMarginTokens + kTileTokens) / page_size + 3;
+}
+
+// A GPU's pool is taken whole, so it is sized for a prefill chunk and twice the batch: hosts also
+// keep finished sequences, to reuse them.
+void FreeWindows(int64_t window, const TvmSettings& tvm, CacheConfig& config) {
+  config.layers = config.DefaultLayers();
+  for (LayerConfig& layer : config.layers) layer.frees = layer.reach.limited();
+  config.context_pages = config.num_pages;
+  if (IsHost(config.device)) return;
+  config.window_pages =
+      (2 * tvm.max_sequences - 1) * WindowPagesOfSequence(window, config.page_size) +
+      WindowPagesInReserve(window, config.page_size, tvm);
+}
+
 bool Declines(const std::string& obstacle) {
   if (!obstacle.empty()) Warn("kvffi leaves a KV cache to TVM: ", obstacle);
   return !obstacle.empty();
@@ -185,16 +204,25 @@ std::string RopeObstacleOnGpu(const CacheConfig& config) {
 std::string Summary(const PagedKVCache& cache) {
   const CacheConfig& config = cache->config();
   const int64_t tokens = (config.num_pages - cache->tvm().hidden_pages) * config.page_size;
+  int64_t bytes = tokens * config.BytesPerToken();
+  for (const LayerGroup& group : config.groups) {
+    bytes -= (config.num_pages - group.num_pages) * config.page_size * group.BytesPerToken();
+  }
   const TileFormat storage = config.storage;
   return Concat(config.num_layers, " layers, ", config.num_qo_heads, " query and ",
                 config.num_kv_heads, " KV heads of ", config.head_dim, ", stored as ",
                 DtypeName(storage.k),
                 storage.k == storage.v ? "" : Concat(",", DtypeName(storage.v)), ", ", tokens,
-                " tokens in up to ", CeilDiv(tokens * config.BytesPerToken(), 1 << 20), " MiB, ",
+                " tokens in up to ", CeilDiv(bytes, 1 << 20), " MiB, ",
                 cache->state().backend->kernels(), " kernels");
 }
 
 }  // namespace
+
+int64_t WindowPagesInReserve(int64_t window, int64_t page_size, const TvmSettings& tvm) {
+  return WindowPagesOfSequence(window, page_size) + CeilDiv(tvm.prefill_chunk, page_size) +
+         2 * tvm.max_sequences;
+}
 
 std::optional<PagedKVCache> CreateDropIn(ffi::PackedArgs args) {
   const std::optional<InstallSettings> settings = Installed();
@@ -205,7 +233,7 @@ std::optional<PagedKVCache> CreateDropIn(ffi::PackedArgs args) {
   const bool has_layer_window = sizes.size() > 5;
 
   CacheConfig config;
-  ReadLayers(args, has_layer_window ? sizes[5] : kDefaultLayerWindow, config);
+  ReadLayerKinds(args, has_layer_window ? sizes[5] : kDefaultLayerWindow, config);
   config.num_qo_heads = args[kQueryHeads].cast<int64_t>();
   config.num_kv_heads = config.latent() ? 1 : args[kKvHeads].cast<int64_t>();
   config.head_dim = args[kKeySize].cast<int64_t>();
@@ -235,10 +263,13 @@ std::optional<PagedKVCache> CreateDropIn(ffi::PackedArgs args) {
   config.rope = ReadRope(args, config, tvm);
   if (on_gpu && Declines(RopeObstacleOnGpu(config))) return std::nullopt;
   config.local_rope = LocalRope(config);
+  if (settings->free_windows && !config.layer_windows.empty()) {
+    FreeWindows(has_layer_window ? sizes[5] : settings->layer_window, tvm, config);
+  }
   PagedKVCache cache = MakeCache(config, tvm);
   if (!has_layer_window && !config.layer_windows.empty()) {
     const CacheLock lock = cache->state().Lock();
-    cache->state().identity.late_window = settings->layer_window;
+    ChangeLayerWindow(cache->state(), settings->layer_window);
   }
   Log(LogLevel::kInfo, "kvffi took over a KV cache: " + Summary(cache));
   return cache;

@@ -89,10 +89,12 @@ void SelfAttention(Cache cache, int64_t layer, double scale, TensorView q, Tenso
 void SharedAttention(Cache cache, int64_t layer, double scale, TensorView q, TensorView k,
                      TensorView v, TensorView out) {
   const int64_t tokens = TensorArg("q", q).Shape({kAnySize, kAnySize, kAnySize}).size(0);
-  for (const TensorArg& rows : {TensorArg("current_k", k), TensorArg("current_v", v)}) {
-    rows.On(cache->config().device).Type(cache->config().dtype);
-    rows.Shape({tokens, cache->config().num_kv_heads, cache->config().head_dim});
-  }
+  const LayerShape& shape = cache->config().shape(LocalLayer(cache, layer));
+  const auto check = [&](const TensorArg& rows, int64_t dim) {
+    rows.On(cache->config().device).Type(shape.dtype).Shape({tokens, shape.num_kv_heads, dim});
+  };
+  check({"current_k", k}, shape.head_dim);
+  check({"current_v", v}, shape.latent() ? shape.head_dim : shape.v_dim());
   cache->CrossAttention({LocalLayer(cache, layer), scale, {"q", q}, {"out", out}},
                         StoredKeys::kAll);
 }
@@ -129,7 +131,17 @@ int64_t AvailablePages(Cache cache) {
   const int64_t used =
       tvm_blocks::UsedPages(state.paging, state.sequences.List(/*with_hidden=*/true),
                             state.step ? state.step_memory.growths : std::span<Growth>());
-  return std::max<int64_t>(0, state.config.num_pages - cache->tvm().hidden_pages - used);
+  int64_t available = state.config.num_pages - cache->tvm().hidden_pages - used;
+  // A smaller window pool counts once it runs low, less the copies that shared pages may need.
+  for (int32_t group = 1; group < state.paging.num_groups(); ++group) {
+    const PagePool& pool = state.paging.pool(group);
+    const Reach reach = state.paging.reach(group);
+    const int64_t reserve =
+        WindowPagesInReserve(reach.window + reach.chunk, state.config.page_size, cache->tvm());
+    if (pool.num_pages() >= state.config.num_pages || pool.num_available() >= reserve) continue;
+    available = std::min(available, pool.num_available() - cache->tvm().max_sequences);
+  }
+  return std::max<int64_t>(0, available);
 }
 
 int64_t TotalLength(Cache cache) {

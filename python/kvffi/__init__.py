@@ -10,7 +10,7 @@ from .draft import DraftTokenWorkspaceManager
 from .errors import CacheFullError, HandOffError, SnapshotError
 from .function_table import FunctionTable
 from .request_cache import KvCacheManager, ManagerStats, PrefixKey, RequestKey
-from .settings import Retrieval, Rope
+from .settings import Layer, Retrieval, Rope
 
 if TYPE_CHECKING:
     from . import disco, ktransformers
@@ -24,6 +24,7 @@ __all__ = [
     "FunctionTable",
     "HandOffError",
     "KvCacheManager",
+    "Layer",
     "ManagerStats",
     "PagedKVCache",
     "PrefixKey",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 import tvm_ffi
@@ -59,3 +59,35 @@ def check_seconds(name: str, seconds: float | None, *, optional: bool = False) -
         raise TypeError(f"{name} must be a number of seconds, but is {type(seconds).__name__}")
     if not 0 < seconds < 1e9:
         raise ValueError(f"{name} must be a positive number of seconds, but is {seconds}")
+
+
+def maybe_real(name: str, value: float | None) -> float | None:
+    if value is not None and not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, but is {type(value).__name__}")
+    return None if value is None else float(value)
+
+
+def maybe_reals(name: str, values: Any) -> list[float] | None:
+    """From a sequence, or from an array of one axis."""
+    if values is None:
+        return None
+    if hasattr(values, "__dlpack__"):
+        values = values.tolist() if hasattr(values, "tolist") else np.from_dlpack(values).tolist()
+    listed = list(values) if isinstance(values, Iterable) else [None]
+    if not all(hasattr(value, "__float__") for value in listed):
+        raise TypeError(f"{name} must be a sequence of numbers, but is {type(values).__name__}")
+    return [float(value) for value in listed]
+
+
+def maybe_spans(name: str, spans: Iterable[Integers] | None) -> list[int] | None:
+    """Pairs of start and end, as one flat list."""
+    if spans is None:
+        return None
+    pairs = (
+        [integers(f"a span of {name}", span) for span in spans]
+        if isinstance(spans, Iterable)
+        else [[]]
+    )
+    if any(len(pair) != 2 for pair in pairs):
+        raise ValueError(f"{name} must have a (start, end) pair for each span, but is {spans!r}")
+    return [edge for pair in pairs for edge in pair]

@@ -7,6 +7,7 @@ import importlib
 import os
 from collections.abc import Iterable
 from types import TracebackType
+from typing import Any
 
 from . import _ffi
 from ._numbers import maybe_integer
@@ -19,7 +20,7 @@ def load() -> None:
     wanted = os.environ.get("KVFFI_INSTALL", "").strip().lower()
     devices = ["cpu"] if wanted in ("1", "true", "yes", "on") else _names(wanted)
     if devices and set(devices) <= {"cpu", "cuda"}:
-        _set_installed(None, None, None, devices)
+        _set_installed(None, None, {"devices": devices})
     elif wanted not in ("", "0", "false", "no", "off"):
         raise ValueError(f"KVFFI_INSTALL must be 1, 0 or devices, as cpu,cuda, but is {wanted!r}")
 
@@ -30,6 +31,7 @@ def install(
     retrieval: Retrieval | None = None,
     layer_window: int | None = None,
     devices: Iterable[str] = ("cpu",),
+    free_windows: bool = False,
 ) -> contextlib.AbstractContextManager[None]:
     """From now on, models compiled with TVM's paged cache get a `kvffi.PagedKVCache`.
 
@@ -40,10 +42,17 @@ def install(
         retrieval: As for `PagedKVCache`.
         layer_window: The window of a model's sliding layers, until the model or its host tells one.
         devices: Whose models to take over: "cpu", "cuda" or both.
+        free_windows: Whether sliding layers give their old pages back, as a `Layer`'s window does.
+            The host can then pop or fork only near a sequence's end.
     """
     importlib.import_module("tvm")
     names = _names(devices if isinstance(devices, str) else ",".join(map(str, devices)))
-    return _Restore(_set_installed(kv_dtype, retrieval, layer_window, names))
+    options = {
+        "layer_window": maybe_integer("layer_window", layer_window),
+        "devices": names,
+        "free_windows": bool(free_windows),
+    }
+    return _Restore(_set_installed(kv_dtype, retrieval, options))
 
 
 def uninstall() -> None:
@@ -56,11 +65,10 @@ def _names(text: str) -> list[str]:
 
 
 def _set_installed(
-    kv_dtype: StorageType, retrieval: Retrieval | None, layer_window: int | None, devices: list[str]
+    kv_dtype: StorageType, retrieval: Retrieval | None, options: dict[str, Any]
 ) -> object:
     if kv_dtype is None:
         kv_dtype = os.environ.get("KVFFI_KV_DTYPE") or None
-    options = {"layer_window": maybe_integer("layer_window", layer_window), "devices": devices}
     return _ffi.get("kvffi.install")(storage_options(kv_dtype, retrieval) | options)
 
 

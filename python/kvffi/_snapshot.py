@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import os
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import tvm_ffi
 
 from . import _ffi
 from ._arrays import Array, from_bytes
 from ._numbers import Integers, maybe_integers
+from ._sequences import SequenceRef
 from .cache import PagedKVCache, PathLike
-
-SequenceRef: TypeAlias = "int | tvm_ffi.Object"
-"""A sequence's id, or a sequence that kvffi holds for a key."""
 
 
 def encode(
@@ -25,25 +22,31 @@ def encode(
     *,
     tokens: Integers | None = None,
     salt: str = "",
+    layers: list[int] | None = None,
 ) -> memoryview:
     """A snapshot of tokens `[start, end)`, which `tokens` names. With no end, of it all."""
     named = maybe_integers("tokens", tokens)
-    data = _ffi.get("kvffi._snapshot.encode")(cache, seq_id, start, end, named, salt)
+    data = _ffi.get("kvffi._snapshot.encode")(cache, seq_id, start, end, named, salt, layers)
     return np.from_dlpack(data).data
 
 
 def append(
     cache: PagedKVCache,
     seq_id: SequenceRef,
-    data: bytes | bytearray | memoryview,
-    *,
+    *parts: bytes | bytearray | memoryview,
     tokens: Integers | None = None,
     salt: str = "",
     name: str = "the stored entry",
 ) -> None:
-    """Appends a snapshot that starts where the sequence ends, and holds `tokens` if given."""
-    named = maybe_integers("tokens", tokens)
-    _ffi.get("kvffi._snapshot.append")(cache, seq_id, from_bytes(data), named, salt, name)
+    """Appends a snapshot that starts where the sequence ends, and holds `tokens` if given.
+
+    It may come in several parts, each with some of the layers.
+    """
+    named, entries = (
+        maybe_integers("tokens", tokens),
+        [from_bytes(data) for data in parts],
+    )
+    _ffi.get("kvffi._snapshot.append")(cache, seq_id, entries, named, salt, name)
 
 
 def check_fit(cache: PagedKVCache, data: Array, name: str) -> None:

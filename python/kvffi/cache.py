@@ -22,8 +22,24 @@ from ._arrays import (
     result,
     writable,
 )
-from ._numbers import Integers, integer, integers, maybe_integer, maybe_integers
-from .settings import Retrieval, Rope, StorageType, rope_options, storage_options
+from ._numbers import (
+    Integers,
+    integer,
+    integers,
+    maybe_integer,
+    maybe_integers,
+    maybe_real,
+    maybe_spans,
+)
+from .settings import (
+    Layer,
+    Retrieval,
+    Rope,
+    StorageType,
+    layer_options,
+    rope_options,
+    storage_options,
+)
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str]
 
@@ -32,7 +48,10 @@ _TICKETS = itertools.count(1)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CacheStats:
-    """A page is free, cached (kept for prefix reuse until it is needed) or used."""
+    """A page is free, cached (kept for prefix reuse until it is needed) or used.
+
+    Pages are counted in the pool of the first layer that frees none, or else of the first layer.
+    """
 
     page_size: int
     bytes_per_token: int
@@ -44,6 +63,10 @@ class CacheStats:
     prefix_hits: int
     reused_tokens: int
     evictions: int
+    window_bytes_per_token: int = 0
+    """The part of `bytes_per_token` that layers with a window or a chunk give back."""
+    window_used_bytes: int = 0
+    window_cached_bytes: int = 0
 
 
 @tvm_ffi.register_object("kvffi.PagedKVCache")
@@ -61,9 +84,13 @@ class PagedKVCache(tvm_ffi.Object):
         model_id: Names the weights. Snapshots and stores check it.
         rope: The rotary embedding that `attention` applies, if any.
         layer_windows: For each layer, how many of the latest tokens a query sees, or None for all.
+            Unlike a `Layer`'s window, this frees nothing, so any pop or fork works.
         latent_dim: For MLA: a token's value is the first `latent_dim` channels of its key.
         retrieval: Makes decoding read only the pages that matter.
         device: Where the pool and all arrays are: "cpu", "cuda", "cuda:1" or a library's device.
+        layers: For each layer, a `Layer` with what is particular to it.
+        window_tokens: The size of the pool of the layers that have one window or chunk, if less
+            than `max_tokens`.
     """
 
     def __init__(
@@ -83,6 +110,8 @@ class PagedKVCache(tvm_ffi.Object):
         latent_dim: int | None = None,
         retrieval: Retrieval | None = None,
         device: DeviceLike = "cpu",
+        layers: Sequence[Layer] | None = None,
+        window_tokens: int | None = None,
     ) -> None:
         if not isinstance(layer_windows, Iterable | None):
             raise TypeError(
@@ -102,6 +131,8 @@ class PagedKVCache(tvm_ffi.Object):
             "layer_windows": maybe_integers("layer_windows", windows),
             "latent_dim": maybe_integer("latent_dim", latent_dim),
             "device": as_device(device),
+            "layers": layer_options(layers),
+            "window_tokens": maybe_integer("window_tokens", window_tokens),
             **storage_options(kv_dtype, retrieval),
         }
         _ffi.construct(self, "kvffi.cache.create", options)
@@ -114,7 +145,7 @@ class PagedKVCache(tvm_ffi.Object):
 
     @property
     def config(self) -> dict[str, Any]:
-        """The sizes and types, for a cache that a model has created."""
+        """The sizes and types, for a cache that a model has created. Sizes are layer 0's."""
         config = _ffi.get("kvffi.cache.config")(self)
         return {str(k): str(v) if isinstance(v, str) else v for k, v in config.items()}
 
@@ -188,16 +219,25 @@ class PagedKVCache(tvm_ffi.Object):
         _ffi.get("kvffi.cache.clear")(self)
 
     def read(
-        self, seq_id: int, *, start: int = 0, end: int | None = None
-    ) -> tuple[tvm_ffi.Tensor, tvm_ffi.Tensor]:
-        """Keys and values as stored, each `[layer, token, kv_head, dim]` in `dtype`."""
-        span = integer("start", start), maybe_integer("end", end)
-        k, v = _ffi.get("kvffi.cache.read")(self, _id(seq_id), *span)
+        self, seq_id: int, *, start: int = 0, end: int | None = None, layer: int | None = None
+    ) -> tuple[Any, Any]:
+        """Keys and values as stored, each a tensor of `[layer, token, kv_head, dim]` in `dtype`.
+
+        With a `layer`, they are its `[token, kv_head, dim]`. If the layers differ in shape, they
+        are lists of those.
+        """
+        span = integer("start", start), maybe_integer("end", end), maybe_integer("layer", layer)
+        both = _ffi.get("kvffi.cache.read_layer")(self, _id(seq_id), *span)
+        k, v = (list(x) if isinstance(x, tvm_ffi.Array) else x for x in both)
         return k, v
 
-    def write(self, seq_id: int, k: Array, v: Array | None = None) -> None:
+    def write(
+        self, seq_id: int, k: Array | Sequence[Array], v: Array | Sequence[Array] | None = None
+    ) -> None:
         """Appends what `read` returns, with no attention and no RoPE. MLA needs no `v`."""
-        _ffi.get("kvffi.cache.write")(self, _id(seq_id), readable("k", k), _values(v))
+        values = None if v is None else _contents("v", v)
+        with on_torch_stream(self.device):  # a list of tensors does not tell it
+            _ffi.get("kvffi.cache.write")(self, _id(seq_id), _contents("k", k), values)
 
     def importance(self, seq_id: int) -> tvm_ffi.Tensor | None:
         """The float32 `[layer, token, query_head]` importance, if the sequence has any."""
@@ -236,18 +276,26 @@ class PagedKVCache(tvm_ffi.Object):
 
     @_steps.step
     def forward(
-        self, seq_ids: Integers, lengths: Integers, *, tree: Integers | None = None
+        self,
+        seq_ids: Integers,
+        lengths: Integers,
+        *,
+        tree: Integers | None = None,
+        bidirectional: Iterable[Integers] | None = None,
     ) -> Iterator[None]:
         """A step that adds `lengths[i]` tokens to each sequence. An exception inside undoes it.
 
         `tree` gives each new token's parent, counted within its sequence's tree, or -1 for a root.
         A tree may grow over several steps, and ends with `commit`.
+
+        `bidirectional` has `(start, end)` spans of the step's tokens, counted through the batch,
+        that see one another, as an image's do. A layer's window or chunk still applies.
         """
         batch = integers("seq_ids", seq_ids), integers("lengths", lengths)
-        parents = maybe_integers("tree", tree)
+        parents, spans = maybe_integers("tree", tree), maybe_spans("bidirectional", bidirectional)
         ticket = next(_TICKETS)
         try:
-            _ffi.get("kvffi._step.begin")(self, *batch, parents, ticket)
+            _ffi.get("kvffi._step.begin")(self, *batch, parents, ticket, spans)
             yield
             _ffi.get("kvffi._step.end")(self, ticket)
         except BaseException:
@@ -362,9 +410,13 @@ def _layer(layer: int) -> int:
 
 
 def _scale(scale: float | None) -> float | None:
-    if scale is not None and not hasattr(scale, "__float__"):
-        raise TypeError(f"scale must be a number, but is {type(scale).__name__}")
-    return None if scale is None else float(scale)
+    return maybe_real("scale", scale)
+
+
+def _contents(name: str, contents: Array | Sequence[Array]) -> object:
+    if not isinstance(contents, list | tuple):
+        return readable(name, contents)
+    return [result(readable(name, rows)) for rows in contents]
 
 
 def _values(v: Array | None) -> Array | None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from types import EllipsisType
 from typing import Any, Literal, TypeAlias
 
-from ._arrays import DtypeLike, dtype_name
+from ._arrays import Array, DtypeLike, dtype_name
+from ._numbers import maybe_integer, maybe_real, maybe_reals
 
 StorageType: TypeAlias = "DtypeLike | tuple[DtypeLike, DtypeLike] | None"
 """A float type, "q8" or "q4", or a pair of them for keys and values."""
@@ -29,6 +31,29 @@ class Rope:
 
     This is slower, but positions then stay below the size of a sliding window.
     """
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layer:
+    """One layer's shape and rules. A field that is left out takes the cache's value."""
+
+    window: int | None = None
+    """A query sees this many latest tokens, its own included. Earlier pages are freed."""
+    chunk: int | None = None
+    """A query sees only its own block of this many positions. Earlier pages are freed."""
+    softcap: float | None = None
+    """A scaled score `s` becomes `softcap * tanh(s / softcap)`."""
+    sink_logits: Sequence[float] | Array | None = None
+    """One for each query head: a score that joins the softmax, and has no value."""
+    alibi_slopes: Sequence[float] | Array | None = None
+    """One for each query head: a score gains `slope * (key position - query position)`."""
+    rope: Rope | EllipsisType | None = ...
+    """None for a layer without it."""
+    num_qo_heads: int | None = None
+    num_kv_heads: int | None = None
+    head_dim: int | None = None
+    v_head_dim: int | None = None
+    """The size of its values and outputs, if that is not its `head_dim`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,6 +97,33 @@ def rope_options(rope: Rope | None) -> dict[str, Any] | None:
         raise ValueError("frequencies must have one for each pair of channels, but is empty")
     flags = {"interleaved": bool(rope.interleaved), "inline": bool(rope.inline)}
     return {**vars(rope), **flags, "frequencies": frequencies}
+
+
+def layer_options(layers: Iterable[Layer] | None) -> list[dict[str, Any]] | None:
+    if layers is None:
+        return None
+    if not isinstance(layers, Iterable):
+        raise TypeError(f"layers must have a kvffi.Layer for each layer, but is {layers!r}")
+    options = []
+    for index, layer in enumerate(layers):
+        try:
+            options.append(_options_of(layer))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"in layer {index}, {error}") from None
+    return options
+
+
+def _options_of(layer: Layer) -> dict[str, Any]:
+    if not isinstance(layer, Layer):
+        raise TypeError(f"layers must have a kvffi.Layer, but has {type(layer).__name__}")
+    sizes = ("window", "chunk", "num_qo_heads", "num_kv_heads", "head_dim", "v_head_dim")
+    return {
+        **{name: maybe_integer(name, getattr(layer, name)) for name in sizes},
+        "softcap": maybe_real("softcap", layer.softcap),
+        "sink_logits": maybe_reals("sink_logits", layer.sink_logits),
+        "alibi_slopes": maybe_reals("alibi_slopes", layer.alibi_slopes),
+        **({} if isinstance(layer.rope, EllipsisType) else {"rope": rope_options(layer.rope)}),
+    }
 
 
 def storage_options(kv_dtype: StorageType, retrieval: Retrieval | None) -> dict[str, Any]:

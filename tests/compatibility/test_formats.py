@@ -1,13 +1,23 @@
 """What earlier releases stored must keep opening."""
 
 import os
+import shutil
 import time
 
 import numpy as np
 import pytest
 
 import kvffi
-from compatibility.written import STORAGE, V1, cache_for, contents, copy_of
+from compatibility.written import (
+    STORAGE,
+    V1,
+    V2,
+    cache_for,
+    contents,
+    copy_of,
+    layered_cache,
+    layered_contents,
+)
 from reference import relative_error, stored, wide
 
 
@@ -61,3 +71,33 @@ def test_a_sharded_snapshot():
         kvffi.disco.ShardedCache(session, parts, model_id="tiny").load(0, V1 / "sharded")
         for rank in range(2):
             assert_holds(parts.debug_get_from_remote(rank), 0, "q8")
+
+
+def assert_holds_layers(cache, seq):
+    for layer, first in enumerate([32, 0, 32]):
+        for got, want in zip(
+            cache.read(seq, start=first, layer=layer), layered_contents(layer), strict=True
+        ):
+            assert relative_error(got, wide(want[first : cache.length(seq)])) < 5e-3
+
+
+@pytest.mark.parametrize("kv_dtype", ["float16", "q8"])
+def test_snapshots_of_format_2(kv_dtype):
+    cache = layered_cache(kv_dtype)
+    cache.load(0, V2 / f"{kv_dtype}.safetensors")
+    assert_holds_layers(cache, 0)
+    assert cache.add_sequence(1, tokens=range(241), salt="salt") == 192  # before the span
+
+
+def test_a_store_of_format_2(tmp_path):
+    cache = layered_cache("float16")
+    folder = shutil.copytree(V2 / "store", tmp_path / "store")
+    for entry in folder.glob("*.ttl"):
+        os.utime(entry, (time.time() + 600,) * 2)
+    prefixes = kvffi.PrefixStore(cache, folder)
+    assert prefixes.add_sequence(0, tokens=range(300), salt="salt") == 288
+    transfer = kvffi.Transfer(folder, manager=kvffi.KvCacheManager())
+    transfer.pull(kvffi.RequestKey(1), cache=cache, timeout=0)
+    transfer.manager.fork_sequence(kvffi.RequestKey(1), 1)
+    for seq in (0, 1):
+        assert_holds_layers(cache, seq)

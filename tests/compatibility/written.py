@@ -1,4 +1,4 @@
-"""What the files in v1/ hold. They are never written again; a new format gets a new folder."""
+"""What the files in v1/ and v2/ hold. They are never written again."""
 
 import shutil
 from pathlib import Path
@@ -41,3 +41,23 @@ def copy_of(name, folder):
 @tvm_ffi.register_global_func("tests.written.part", override=True)
 def part():
     return cache_for("q8")
+
+
+V2, V2_LENGTH, V2_SPAN = V1.with_name("v2"), 300, (200, 250)
+V2_LAYERS = [
+    kvffi.Layer(window=8, softcap=30.0, rope=kvffi.Rope(theta=100), v_head_dim=2),
+    kvffi.Layer(sink_logits=[0.5, -1.25], head_dim=2),
+    kvffi.Layer(chunk=16, alibi_slopes=[0.25], num_qo_heads=1),
+]
+
+
+def layered_cache(kv_dtype):
+    settings = SETTINGS | {"head_dim": 4, "num_layers": 3}
+    return make_cache(**settings, layers=V2_LAYERS, kv_dtype=kv_dtype)
+
+
+def layered_contents(layer):
+    """Keys and values of 300 tokens, whose ids are 0 to 299 under the salt "salt"."""
+    sizes = [(4, 2), (2, 2), (4, 4)][layer]
+    waves = (np.sin(np.arange(V2_LENGTH * size) * 0.7 + layer + i) for i, size in enumerate(sizes))
+    return [x.reshape(V2_LENGTH, 1, -1).astype(np.float16) for x in waves]

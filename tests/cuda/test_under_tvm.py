@@ -153,3 +153,15 @@ def test_generate_with_drafts_gives_the_cpus_text(tiny_folder):  # noqa: F811
     command = [sys.executable, "-m", "kvffi", "generate", "abab", *options]
     on_gpu, on_cpu = (subprocess.check_output([*command, f"--device={d}"]) for d in ("cuda", "cpu"))
     assert on_gpu == on_cpu
+
+
+def test_a_host_can_trust_the_count_of_pages_with_a_small_window_pool():
+    args = arguments(**MODEL, kinds=(0, 3), sizes=(2, 1 << 14, 256, 16))
+    host, admitted = Host(args, ours=True, free_windows=True), 0
+    while host.get_num_available_pages() >= 1024 // 16:
+        host.add_sequence(admitted)
+        for _ in range(4):
+            host.begin_forward([admitted], [256]), host.end_forward()
+        admitted += 1
+    assert admitted >= 4  # twice the batch
+    assert host.get_total_sequence_length() < 1 << 13  # so the window pool was the limit

@@ -7,6 +7,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 
+import kvffi
 from kvffi.disco.worker import rank
 from reference import make_cache
 
@@ -55,3 +56,16 @@ def new_cache():
 @register
 def listed(*values):
     return json.dumps({"listed": values})
+
+
+@register
+def windowed_cache():
+    """Only the later workers have a layer that frees."""
+    return make_cache(
+        layers=[kvffi.Layer(), kvffi.Layer(window=20 * rank() or None)], max_tokens=4096
+    )
+
+
+@register
+def fill_cache(cache, seq, tokens):
+    cache.write(seq, *np.ones((2, 2, tokens, 2, 32), np.float16))

@@ -120,3 +120,25 @@ def test_a_store_offers_only_what_the_true_window_gives(rng, tmp_path, writer, r
     kvffi.PrefixStore(host.cache, tmp_path).publish(0, range(100))
     reader = kvffi.PrefixStore(started(WINDOW).cache, tmp_path)
     assert reader.add_sequence(1, tokens=range(100)) == reused
+
+
+@pytest.mark.parametrize("window", [WINDOW, 1300])
+def test_freed_windows_give_the_same_outputs_and_counts(rng, window, tmp_path):
+    hosts = [started(window, free_windows=frees) for frees in (True, False)]
+    for length in [256] * 7 + [1, 9]:
+        qkv = random_qkv(rng, hosts[0], length)
+        np.testing.assert_allclose(*(host.step([0], [length], qkv)[1] for host in hosts), atol=1e-5)
+    for host in hosts:
+        host.fork_sequence(0, 1, 1700), host.popn(0, 200)
+    assert len({host.get_num_available_pages() for host in hosts}) == 1
+    stats = hosts[0].cache.stats()
+    assert stats.window_used_bytes < (window + 320) * stats.window_bytes_per_token
+    with pytest.raises(ValueError, match="tokens at most"):
+        hosts[0].popn(0, 1000)
+    for source in hosts:  # into a cache that has not been told its window yet
+        source.cache.save(1, tmp_path / "file")
+        target = gemma(free_windows=True)
+        target.cache.load(1, tmp_path / "file")
+        np.testing.assert_allclose(
+            *(host.step([1], [9], qkv)[1] for host in (source, target)), atol=1e-5
+        )

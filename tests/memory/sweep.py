@@ -16,11 +16,16 @@ import numpy as np
 
 import kvffi
 from kvffi._ffi import get
-from reference import make_cache, normal, stored, to_numpy
+from kvffi._sequences import describe
+from reference import make_cache, normal, to_numpy
 
 SETTINGS = {
     "float16": {"rope": kvffi.Rope(), "page_size": 12},
     "q8 in two groups": {"kv_dtype": "q8", "rope": kvffi.Rope(inline=True), "groups": 2},
+    "freed windows": {
+        "kv_dtype": "q8",
+        "layers": [kvffi.Layer(window=20, softcap=9.0), kvffi.Layer(sink_logits=[1.0] * 4)],
+    },
     "retrieval": {
         "retrieval": kvffi.Retrieval(
             budget=64, latest=16, dense_layers=0, anchor="important", measure=True
@@ -33,8 +38,8 @@ Q, K, V = (normal(np.random.default_rng(n), (100, heads, 32)) for n, heads in en
 SALT, KEY, SEQUENCES = "a salt too long to fit inside a string", kvffi.RequestKey(1), range(8)
 
 
-def step(cache, ids, lengths, tree=None):
-    with cache.forward(ids, lengths, tree=tree):
+def step(cache, ids, lengths, tree=None, spans=None):
+    with cache.forward(ids, lengths, tree=tree, bidirectional=spans):
         for layer in range(2):
             cache.attention(layer, *(rows[: sum(lengths)] for rows in (Q, K, V)))
 
@@ -53,6 +58,10 @@ class World:
         for seq, position in [(1, 70), (2, 30), (3, 90)]:
             cache.fork_sequence(0, seq, position=position)
         cache.enable_window(2, 40, sinks=3)
+        if "layers" in settings:  # 7 has freed pages, keeps some for a checkpoint, and has a span
+            cache.add_sequence(7, tokens=range(1, 61))
+            for _ in range(4):
+                step(cache, [7], [100], spans=[(10, 40)])
         step(cache, [3], [20], tree=[max(-1, node - 2) for node in range(20)])
 
     def new_cache(self):
@@ -64,28 +73,30 @@ class World:
         for seq in filter(cache.__contains__, SEQUENCES):
             weights = cache.importance(seq)
             weights = None if weights is None else to_numpy(weights).tobytes()
-            found[seq] = stored(cache, seq).tobytes(), weights
+            start = max(describe(cache, seq).firsts)
+            found[seq] = [to_numpy(x).tobytes() for x in cache.read(seq, start=start)], weights
         return found, cache.stats().used_pages, cache.stats().sequences, self.manager.stats()
 
     def check_nothing_is_lost(self):
         self.manager.clear()
         self.cache.clear()
         assert self.cache.stats().free_pages == self.cache.stats().total_pages
+        assert self.cache.stats().window_used_bytes == 0
 
 
-def saved(world):
-    world.cache.save(0, world.folder / "file", tokens=range(1, 91), salt=SALT, durable=False)
+def saved(world, seq=0):
+    world.cache.save(seq, world.folder / "file", tokens=range(1, 91), salt=SALT, durable=False)
 
 
-def pushed(world):
-    world.manager.bind_sequence(KEY, world.cache, 0)
+def pushed(world, seq=0):
+    world.manager.bind_sequence(KEY, world.cache, seq)
     world.transfer.push(KEY)
     world.manager.release(KEY)
 
 
-def stored_elsewhere(world):
+def stored_elsewhere(world, seq=0):
     other = World(world.settings, world.folder).cache
-    kvffi.PrefixStore(other, world.folder / "prefixes").publish(0, range(1, 91))
+    kvffi.PrefixStore(other, world.folder / "prefixes").publish(seq, range(1, 91))
 
 
 def send(world):
@@ -143,6 +154,20 @@ CALLS = {
         attach,
     ),
 }
+# Instead of those, with freed windows.
+WINDOW_CALLS = {
+    **{name: CALLS[name] for name in ("create", "reuse", "clear", "tree", "release")},
+    "fork": (lambda w: w.cache.fork_sequence(7, 4, position=300),),
+    "pop": (lambda w: w.cache.pop(7, 80),),
+    "remove": (lambda w: w.cache.remove_sequence(7),),
+    "publish": (lambda w: w.cache.publish(7, range(1, 401), salt=SALT),),
+    "prefill": (lambda w: step(w.cache, [7, 1], [70, 30], spans=[(5, 50), (70, 90)]),),
+    "write": (lambda w: w.cache.write(7, *(np.tile(x, (2, 4, 1, 1)) for x in (K, V))),),
+    "save": (lambda w: saved(w, 7),),
+    "load": (CALLS["load"][0], lambda w: saved(w, 7)),
+    "from a store": (CALLS["from a store"][0], lambda w: stored_elsewhere(w, 7)),
+    "pull": (CALLS["pull"][0], lambda w: pushed(w, 7)),
+}
 
 
 @contextlib.contextmanager
@@ -190,8 +215,8 @@ def sweep(settings, call, *preparations):
 
 
 if __name__ == "__main__":
-    counts = {}
-    for name in sys.argv[2:] or CALLS:
+    counts, calls = {}, WINDOW_CALLS if "layers" in SETTINGS[sys.argv[1]] else CALLS
+    for name in sys.argv[2:] or calls:
         print(name, file=sys.stderr, flush=True)
-        counts[name] = sweep(SETTINGS[sys.argv[1]], *CALLS[name])
+        counts[name] = sweep(SETTINGS[sys.argv[1]], *calls[name])
     print(json.dumps(counts))

@@ -31,7 +31,9 @@ struct Model {
   int64_t window = 0;
   int64_t sinks = 0;
   bool slid = false;
-  int64_t findable = 0;  // leading tokens that it has published, and still holds
+  std::vector<bool> inside = {};  // whether each token is in one span with the next
+  int64_t exact = kNoLimit;       // from here on, a span was cut
+  int64_t findable = 0;           // leading tokens that it has published, and still holds
 
   int64_t length() const { return std::ssize(ids); }
   int64_t committed() const { return length() - std::ssize(parents); }
@@ -41,10 +43,23 @@ struct Model {
     const int64_t from = parent && *parent < 0 ? committed() - 1 : before;
     numbers.push_back(After(from < 0 ? 0 : numbers[from], id));
     ids.push_back(id);
+    inside.push_back(false);
     if (parent) parents.push_back(*parent);
   }
 
+  // The last `count` tokens see one another, so their numbers depend on them all.
+  void JoinLast(int64_t count) {
+    for (int64_t i = length() - count; i < length() - 1; ++i) {
+      numbers[i] = After(numbers[i], numbers.back());
+      inside[i] = true;
+    }
+  }
+
   void Cut(int64_t new_length) {
+    int64_t whole = new_length;
+    while (whole > 0 && inside[whole - 1]) inside[--whole] = false;
+    exact = whole < new_length ? std::min(exact, whole) : exact < new_length ? exact : kNoLimit;
+    inside.resize(new_length);
     parents.resize(std::max<int64_t>(0, new_length - committed()));
     ids.resize(new_length);
     numbers.resize(new_length);
@@ -56,6 +71,7 @@ struct Model {
     for (Numbers* list : {&ids, &numbers}) {
       list->erase(list->begin() + sinks, list->end() - (window - sinks));
     }
+    inside.resize(window);
     findable = std::min(findable, sinks);
     slid = true;
     ++seen["slides"];
@@ -71,6 +87,9 @@ class History {
  public:
   explicit History(int seed)
       : random_(seed),
+        has_windows_(seed % 3 == 1),
+        has_spans_(seed % 4 == 3),
+        scale_(has_windows_ ? 5 : 1),
         config_(RandomConfig()),
         store_(config_, random_),
         paging_(config_, store_) {}
@@ -97,26 +116,42 @@ class History {
   PagingConfig RandomConfig() {
     PagingConfig config = {std::array{1, 5, 16, 16, 48}[Below(5)], {}, 0, Below(4) == 0};
     for (int64_t groups = 1 + Below(3); groups > 0; --groups) {
-      config.groups.push_back({(150 + Below(200)) / config.page_size + 1,
+      config.groups.push_back({(150 + Below(200)) * scale_ * scale_ / config.page_size + 1,
                                config.page_size % kTileTokens == 0 && Below(2) == 0});
+    }
+    for (int64_t groups = has_windows_ ? 1 + Below(2) : 0; groups > 0; --groups) {
+      const auto size = static_cast<int32_t>(1 + Below(90));
+      config.groups.push_back({(500 + Below(1500)) / config.page_size + 1,
+                               config.page_size % kTileTokens == 0 && Below(2) == 0,
+                               Below(2) == 0 ? Reach{.window = size} : Reach{.chunk = size}});
     }
     return config;
   }
 
   // Nearly all texts are one text, so that prefixes are shared.
-  int64_t RandomId() { return Below(60) == 0 ? 1 : 0; }
+  int64_t RandomId() { return Below(60 * scale_ * scale_) == 0 ? 1 : 0; }
 
-  int64_t& Number(const PageTable& table, int32_t group, int64_t index) {
-    const int64_t slot = table.Slot(table.Offset(index));
-    return store_.At(group, table.Locate(slot / kTileTokens))[slot % kTileTokens];
+  // A span has ids of its own, as an image has, and two differ in their last alone.
+  void AddText(Model& model, int64_t count) {
+    for (const int64_t end = model.length() + count; model.length() < end;) {
+      if (!has_spans_ || model.length() % 40 != 7 || end - model.length() < kSpan + 1) {
+        model.Add(RandomId(), {});
+        continue;
+      }
+      for (int64_t i = 0; i < kSpan; ++i) model.Add(i < kSpan - 1 ? 2 : 3 + Below(2), {});
+      model.JoinLast(kSpan);
+    }
   }
 
   void Add() {
     Model prompt;
-    for (int64_t count = Below(100); count > 0; --count) prompt.Add(RandomId(), {});
+    AddText(prompt, Below(100 * scale_ * (has_windows_ ? 2 : 1)));
     Sequence seq = paging_.Reuse(prompt.ids, Below(8) == 0 ? "salt" : "");
     seen["hits"] += seq.length > 0 ? 1 : 0;
+    seen["hits at checkpoints"] += seq.groups.back().first > 0 ? 1 : 0;
+    seen["hits past spans"] += seq.spans.AnyIn(0, seq.length) ? 1 : 0;
     prompt.Cut(seq.length);
+    REQUIRE(prompt.exact == kNoLimit);
     live_.push_back({std::move(seq), prompt});
   }
 
@@ -128,11 +163,11 @@ class History {
     for (Live& live : live_) {
       if (Below(2) == 0 || (!trees && !live.model.parents.empty())) continue;
       Model& model = grown.emplace_back(live.model);
-      const int64_t count = 1 + Below(Below(2) == 0 ? 2 : 50);
-      for (int64_t i = 0; i < count; ++i) {
-        const int64_t parent = Below(std::ssize(model.parents) + 1) - 1;
-        model.Add(RandomId(), trees ? std::optional(parent) : std::nullopt);
+      const int64_t count = 1 + Below(Below(2) == 0 ? 2 : trees ? 50 : 50 * scale_);
+      for (int64_t i = 0; trees && i < count; ++i) {
+        model.Add(RandomId(), Below(std::ssize(model.parents) + 1) - 1);
       }
+      if (!trees) AddText(model, count);
       batch.push_back(&live);
       growths.push_back({&live.seq, count, std::span(model.parents).last(trees ? count : 0)});
     }
@@ -145,8 +180,15 @@ class History {
       ++seen["out of memory"];
       return;
     }
-    plan_.Make(paging_, growths, /*count_dropped=*/false);
     auto model = grown.begin();
+    for (const Growth& growth : growths) {
+      for (int64_t i = growth.old_length; i < model->length(); ++i) {
+        if (model->inside[i]) growth.seq->spans.Add({i, i + 2});
+      }
+      ++model;
+    }
+    plan_.Make(paging_, growths, /*count_dropped=*/false);
+    model = grown.begin();
     for (const SequencePlan& seq : plan_.sequences) Append(seq, *model++);
     if (Below(5) == 0) {
       for (size_t i = growths.size(); i-- > 0;) paging_.Undo(growths[i]);
@@ -178,6 +220,11 @@ class History {
   void Finish(Live& live) {
     paging_.SealAndSlide(live.seq, /*max_spares=*/Below(3));
     live.model.Slide();
+    for (int32_t group = 0; group < paging_.num_groups(); ++group) {
+      const int64_t first = paging_.reach(group).FirstKept(live.seq.length - config_.page_size);
+      REQUIRE(live.model.window > 0 || !live.seq.tree.empty() ||
+              live.seq.groups[group].first >= first - config_.page_size);
+    }
   }
 
   void Commit(Live& live) {
@@ -197,8 +244,10 @@ class History {
 
   void Change(int64_t move, std::list<Live>::iterator live) {
     auto& [seq, model] = *live;
-    const int64_t least = model.slid ? model.sinks : 0;
-    const int64_t place = least + Below(model.length() - least + 1);
+    const int64_t least = model.slid ? model.sinks : paging_.ShortestCut(seq);
+    REQUIRE(least <= model.committed());
+    const int64_t place =
+        !model.slid && Below(20) == 0 ? 0 : least + Below(model.length() - least + 1);
     if (move == 8) {
       paging_.Release(seq);
       live_.erase(live);
@@ -211,16 +260,22 @@ class History {
       const bool salted = Below(8) == 0;
       paging_.Publish(seq, model.ids, salted ? "salt" : "");
       any_salt_ |= salted;
-      if (!salted) model.findable = model.slid ? model.sinks : model.committed();
+      if (!salted)
+        model.findable = std::min(model.exact, model.slid ? model.sinks : model.committed());
     } else if (!model.parents.empty()) {
       Commit(*live);
     } else if (move == 13) {
       Model child = model;
       child.Cut(place);
       child.findable = 0;
-      if (place <= model.sinks) child = {child.ids, child.numbers, {}};
+      if (place <= model.sinks)
+        child = {.ids = child.ids,
+                 .numbers = child.numbers,
+                 .parents = {},
+                 .inside = child.inside,
+                 .exact = child.exact};
       live_.push_back({paging_.Fork(seq, place), child});
-    } else if (move == 14 && model.window == 0) {
+    } else if (move == 14 && model.window == 0 && least == 0 && !has_spans_ && Below(scale_) == 0) {
       seq.window.size = model.window = 2 + Below(70);
       seq.window.sinks = model.sinks = Below(model.window);
     } else {
@@ -235,9 +290,14 @@ class History {
         const PageTable table = paging_.TableOf(seq, group);
         REQUIRE(seq.length == model.length() && seq.committed() == model.committed());
         REQUIRE(std::ssize(table.pages) == CeilDiv(seq.end_offset(), config_.page_size));
-        for (int64_t i = 0; i < seq.length; ++i)
-          REQUIRE(Number(table, group, i) == model.numbers[i]);
-        for (const PageId page : table.pages) ++holders[page];
+        REQUIRE(table.first <= paging_.reach(group).FirstNeeded(seq.committed()));
+        table.ForEachRun(table.first, seq.length, [&](const kvffi::Run& run) {
+          const ToyStore::Tile& tile = store_.At(group, table.Locate(run.tile));
+          REQUIRE(std::equal(&tile[run.begin], tile.begin() + run.end, &model.numbers[run.index]));
+        });
+        for (const PageId page : table.pages.subspan(table.first / config_.page_size))
+          ++holders[page];
+        seen["kept pages"] += seq.groups[group].kept.empty() ? 0 : 1;
       }
       const PagePool& pool = paging_.pool(group);
       for (const auto& [page, count] : holders) REQUIRE(pool.holders(page) == count);
@@ -245,7 +305,7 @@ class History {
     }
     // A page that is published under two salts is copied, and nobody holds the copy.
     for (auto& [seq, model] : live_) {
-      if (any_salt_ || model.findable < config_.page_size) continue;
+      if (any_salt_ || has_windows_ || has_spans_ || model.findable < config_.page_size) continue;
       Numbers prompt(model.ids.begin(), model.ids.begin() + model.findable);
       prompt.push_back(0);
       Sequence found = paging_.Reuse(prompt, "");
@@ -255,7 +315,12 @@ class History {
     }
   }
 
+  static constexpr int64_t kSpan = 20;
+
   std::mt19937 random_;
+  const bool has_windows_;
+  const bool has_spans_;
+  const int64_t scale_;  // of lengths, which must pass the margin for a window to free anything
   const PagingConfig config_;
   ToyStore store_;
   Paging paging_;

@@ -6,6 +6,7 @@ from pathlib import Path
 from native import CPP, build
 
 CASES = {"commits", "evictions", "found while held", "full", "hits", "out of memory", "slides"}
+CASES |= {"hits at checkpoints", "hits past spans", "kept pages"}
 
 
 def test_random_histories(tmp_path):

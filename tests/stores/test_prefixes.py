@@ -9,6 +9,7 @@ import pytest
 
 import kvffi
 from kvffi.stores import _prefixes
+from kvffi.stores._chain import Chain
 from reference import check_step, fill, make_cache, stored
 
 PROMPT = list(range(1000, 1150))
@@ -31,7 +32,7 @@ def reused(store, tokens=PROMPT, salt="", **options):
 
 
 def chunk_keys(store, tokens=PROMPT):
-    return process(store)[1]._keys(tokens, "")
+    return Chain(process(store)[0], tokens, "").keys
 
 
 @pytest.fixture

@@ -40,6 +40,8 @@ OPTIONS = {
     "kv_dtype": "q8",
     "model_id": "m",
     "layer_windows": [0, 8],
+    "layers": [{"chunk": 8, "softcap": 5.0, "sink_logits": [0.5] * 4, "v_head_dim": 16}, {}],
+    "window_tokens": 32,
     "rope": {"theta": 1e4, "scale": 1.0, "dim": 16, "interleaved": False, "inline": False},
     "retrieval": {"budget": 256, "first": 16, "latest": 16, "dense_layers": 1, "token_step": 2},
 }
@@ -80,7 +82,7 @@ class World:
         return self.cache
 
     def scoped(self):
-        get("kvffi._step.begin")(self.cache, [0], [3], None, 5)
+        get("kvffi._step.begin")(self.cache, [0], [3], None, 5, None)
         return self.cache
 
     def with_tree(self):
@@ -99,7 +101,7 @@ class World:
         return "snapshot"
 
     def encoded(self):
-        return np.from_dlpack(get("kvffi._snapshot.encode")(self.cache, 0, 0, 40, None, ""))
+        return np.from_dlpack(get("kvffi._snapshot.encode")(self.cache, 0, 0, 40, None, "", None))
 
     def checkpoint(self):
         return get("kvffi._builtin.attention_kv_cache_get_checkpoint_metadata")(self.cache, 0)
@@ -215,6 +217,7 @@ CACHE = {
     "enable_window": lambda w: (w.cache, 0, 20, 4),
     "publish": lambda w: (w.cache, 0, Free(list(range(40))), ""),
     "read": lambda w: (w.cache, 0, 2, 30),
+    "read_layer": lambda w: (w.cache, 0, 2, 30, 1),
     "write": lambda w: (w.cache, 0, *numbers(2, 2, 5, 2, 32)),
     "set_importance": lambda w: (w.cache, 0, numbers(2, 40, 4, dtype=np.float32)),
     "save": lambda w: (w.cache, 0, "saved", Free(list(range(40))), "", False),
@@ -309,7 +312,9 @@ TRANSFER = {
     "_link.open": lambda w: (w.cache, 0, nothing, 20, True),
     "_link.encode": lambda w: (w.sending(), 0, 16, 32),
     "_link.fill": lambda w: (w.receiving(), w.part(), "a part"),
-    "_link.finish": lambda w: (w.receiving(filled=True), Free(8), None),
+    "_link.finish": lambda w: (w.receiving(filled=True), Free(8), None, Free([0, 0])),
+    "_link.pin": lambda w: (w.sending(), 0, 40),
+    "_sequence.check_cut": lambda w: (w.cache, 0, Free(20)),
     **each("_sequence.cache _sequence.release", lambda w: (w.held(),)),
     "_sequence.describe": CACHE["length"],
     **each("_sequence.hold _sequence.importance", lambda w: (w.cache, 0, 20)),
@@ -335,14 +340,19 @@ OTHERS = {
     "_reinterpret": lambda w: (Free(w.q), tvm_ffi.dtype("bfloat16")),
     "_manager.content": MANAGER["query"],
     "_manager.put": lambda w: (w.manager, *NEW_KEY, [Free(np.zeros(4, np.uint8))], False),
-    "_step.begin": lambda w: (*CACHE["begin_forward"](w), Free(5)),
+    "_step.begin": lambda w: (*CACHE["begin_forward"](w), Free(5), None),
     "_step.end": lambda w: (w.scoped(), 5),
     "_step.abort": lambda w: (w.scoped(), Free(5)),
-    "_snapshot.encode": lambda w: (w.cache, 0, 16, 18, Free([1, 2]), ""),
-    "_snapshot.append": lambda w: (w.cache, 1, w.encoded(), None, "", "an entry"),
+    "_snapshot.encode": lambda w: (w.cache, 0, 16, 18, Free([1, 2]), "", [1]),
+    "_snapshot.append": lambda w: (w.cache, 1, [w.encoded()], None, "", "an entry"),
     "_snapshot.check_fit": lambda w: (w.cache, w.encoded(), "an entry"),
-    **each("_snapshot.identity _snapshot.late_window", CACHE["clear"]),
+    **each(
+        "_snapshot.identity _snapshot.late_window _prefix.window_groups _has_one_shape",
+        CACHE["clear"],
+    ),
     "_prefix.publish": CACHE["publish"],
+    "_prefix.hold": lambda w: (w.cache, Free([1, 2]), ""),
+    "_prefix.reach": lambda w: (w.cache, 1, 40),
     "_prefix.may_reuse": lambda w: (w.cache, 40),
     "_worker.entry": lambda w: (w.model(), "decode"),
     "_worker.empty": lambda w: ([Free(2), 3], FLOAT16, False, CPU),

@@ -58,7 +58,7 @@ void Anchors::PickTokens(const LayerKeys& keys, int64_t place, int64_t head,
   const std::vector<float>& importance = keys.seq.retrieval->importance;
   for (int64_t token = 0; token < size; ++token) {
     const int64_t at =
-        ((place * size + token) * config_.num_layers + keys.layer) * shape_.num_qo_heads +
+        ((place * size + token) * config_.num_layers + keys.layer) * config_.most_qo_heads +
         head * shape_.gqa_ratio();
     const auto first = importance.begin() + std::min(at, std::ssize(importance));
     const float sum =

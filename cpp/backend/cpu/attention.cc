@@ -17,13 +17,7 @@ namespace kvffi {
 namespace {
 
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
-
-Visible VisibleTo(const QuerySpan& span, int64_t token) {
-  const int64_t index = span.first_index + token - span.first_token;
-  const TreeMask* tree = span.tree;
-  const int64_t position = tree != nullptr ? tree->start + tree->depth[index - tree->start] : index;
-  return {span.window > 0 ? position - span.window + 1 : 0, index + 1};
-}
+constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // A piece's queries and running softmax, in this thread's scratch memory.
 class Accumulator final : public BlockSink {
@@ -35,11 +29,12 @@ class Accumulator final : public BlockSink {
     const int64_t count = piece.NumRows(job);
     const int64_t k_dim = RoundUp(job.k_dim, 16);
     const int64_t v_dim = RoundUp(job.v_dim, 16);
-    auto* q = scratch.Get<float>(count * (2 * k_dim + v_dim + 18) + 16);
+    auto* q = scratch.Get<float>(count * (2 * k_dim + v_dim + 19) + 16);
     float* out = q + count * k_dim;
     float* sum = out + count * v_dim;
     float* q_int = sum + count * 16;
     float* max = q_int + count * k_dim;
+    float* slopes = job.alibi_slopes.empty() ? nullptr : max + 2 * count;
     std::fill(out, q_int, 0.0F);
     std::fill_n(max, count, kNoScore);
     visible.resize(count);
@@ -53,10 +48,13 @@ class Accumulator final : public BlockSink {
              .tree = piece.span->tree,
              .max = max,
              .sum = sum,
-             .out = out};
+             .out = out,
+             .softcap = job.softcap * kLog2E,
+             .slopes = slopes};
     piece.ForEachRow(job, [&](int64_t row, int64_t token, int64_t head) {
       job.LoadQuery(kernels_, token, head, q + row * k_dim);
-      visible[row] = VisibleTo(*piece.span, token);
+      visible[row] = piece.span->VisibleTo(token);
+      if (slopes != nullptr) slopes[row] = job.alibi_slopes[head] * kLog2E;
     });
   }
 
@@ -78,6 +76,7 @@ class Accumulator final : public BlockSink {
     own.max += first;
     own.sum += first * 16;
     own.out += first * own.v_dim;
+    if (own.slopes != nullptr) own.slopes += first;
     return own;
   }
 
@@ -103,7 +102,14 @@ class Accumulator final : public BlockSink {
 void WriteResult(const AttentionJob& job, int64_t token, int64_t head, float* out, float max,
                  float sum) {
   const Kernels& kernels = ActiveKernels();
-  kernels.scale(out, sum == 0 ? 0 : 1 / sum, RoundUp(job.v_dim, 16));
+  float keep = 1;
+  if (!job.sink_logits.empty()) {  // here, so that it counts once however the keys were cut
+    const float sink = job.sink_logits[head] * kLog2E;
+    const float raised = std::max(max, sink);
+    keep = std::exp2(std::exchange(max, raised) - raised);
+    sum = sum * keep + std::exp2(sink - raised);
+  }
+  kernels.scale(out, sum == 0 ? 0 : keep / sum, RoundUp(job.v_dim, 16));
   kernels.narrow(out, job.v_dim, job.out.type, job.out.at(token, head));
   if (job.lse != nullptr) job.LogSum(token, head) = max + std::log2(sum);
 }
@@ -185,7 +191,7 @@ void AttentionJob::LoadQuery(const Kernels& kernels, int64_t token, int64_t head
   kernels.widen(q.type, q.at(token, head), k_dim, row);
   std::fill(row + k_dim, row + RoundUp(k_dim, 16), 0.0F);
   rope.Apply(kernels, token, row);
-  kernels.scale(row, scale * std::numbers::log2e_v<float>, RoundUp(k_dim, 16));
+  kernels.scale(row, scale * kLog2E, RoundUp(k_dim, 16));
 }
 
 void RunAttention(const AttentionJob& job, const KeySource& source) {

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "backend/cpu/records.h"
+#include "paging/reach.h"
 
 namespace kvffi {
 
@@ -25,16 +26,27 @@ struct TokenRope {
   }
 };
 
-// One sequence's queries. Each sees the keys up to its own index, in [first_key, num_keys).
+// One sequence's queries. Each sees the keys up to its own index, or to the end of its
+// bidirectional span, in [first_key, num_keys).
 struct QuerySpan {
   int64_t first_token;  // in the batch
   int64_t num_tokens;
   int64_t first_index;  // of the first query among the sequence's keys
   int64_t num_keys;
   int64_t first_key = 0;
-  int64_t window = 0;  // if positive, a query sees only this many latest positions
+  Reach reach = {};
   const TreeMask* tree = nullptr;
-  const void* keys = nullptr;  // for the KeySource
+  const void* keys = nullptr;          // for the KeySource
+  const int32_t* span_ends = nullptr;  // as in StepPlan, or null
+
+  // `token` counts through the batch.
+  Visible VisibleTo(int64_t token) const {
+    const int64_t index = first_index + token - first_token;
+    const int64_t position =
+        tree != nullptr ? tree->start + tree->depth[index - tree->start] : index;
+    const int64_t high = span_ends != nullptr ? reach.EndSeen(index, span_ends[token]) : index + 1;
+    return {reach.FirstSeen(position), high, position};
+  }
 };
 
 struct AttentionJob {
@@ -49,10 +61,13 @@ struct AttentionJob {
   HeadRows out = {};
   float* lse = nullptr;      // optional [token, query head]: the base-2 log of the softmax's sum
   bool heads_apart = false;  // each head reads other tokens, so a KeyRange has one head
+  // As in LayerConfig.
+  float softcap = 0;
+  std::span<const float> alibi_slopes = {};
+  std::span<const float> sink_logits = {};
 
-  float& LogSum(int64_t token, int64_t head) const {
-    return lse[token * num_heads * gqa_ratio + head];
-  }
+  int64_t num_qo_heads() const { return num_heads * gqa_ratio; }
+  float& LogSum(int64_t token, int64_t head) const { return lse[token * num_qo_heads() + head]; }
   // Rotated, scaled for base 2, and padded with zeros to a multiple of 16.
   void LoadQuery(const Kernels& kernels, int64_t token, int64_t head, float* row) const;
 };

@@ -15,7 +15,7 @@ constexpr int64_t kKeptStagingBytes = int64_t{16} << 20;
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const CacheConfig& config)
-      : config_(config), rope_(config.rope), local_rope_(config.local_rope), staging_(config) {
+      : config_(config), ropes_(config.ropes.begin(), config.ropes.end()), staging_(config) {
     // A bad KVFFI_ISA or KVFFI_NUM_THREADS raises now, and not halfway through a change.
     ActiveKernels();
     NumThreads();
@@ -50,8 +50,6 @@ class CpuBackend final : public Backend {
 
   void Plan(const StepPlan& plan) override {
     plan_ = &plan;
-    rope_.ForgetStep();
-    local_rope_.ForgetStep();
     if (const int64_t bytes = staging_.BeginStep(plan.num_whole_tiles); bytes > 0) {
       staging_.Place(staged_memory_.Get<std::byte>(bytes));
     }
@@ -62,7 +60,8 @@ class CpuBackend final : public Backend {
                         .first_index = seq.first_index,
                         .num_keys = seq.length(),
                         .tree = seq.tree ? &*seq.tree : nullptr,
-                        .keys = &seq});
+                        .keys = &seq,
+                        .span_ends = plan.span_ends.empty() ? nullptr : plan.span_ends.data()});
     }
   }
 
@@ -103,18 +102,18 @@ class CpuBackend final : public Backend {
     job.v_dim = keys.v_dim;
     RopeTables& rope = RopeOf(args.layer);
     if (rope.mode() == RopeMode::kInline) job.rope = rope.ForStep(plan_->positions);
-    SelectKeys(args.window, /*earlier=*/false, /*step=*/true);
+    SelectKeys(args.reach, /*earlier=*/false, /*step=*/true);
     RunAttention(job, PackedKeys(spans_, keys, rope.ForKeys(plan_->longest)));
   }
 
   void KeepStep() override {
     if (retriever_) retriever_->KeepStep();
-    staged_memory_.FreeIfOver(kKeptStagingBytes);
+    ForgetStep();
   }
 
   void DropStep() noexcept override {
     if (retriever_) retriever_->DropStep();
-    staged_memory_.FreeIfOver(kKeptStagingBytes);
+    ForgetStep();
   }
 
   void Read(const TokenRange& range, Side side, HeadRows rows) const override {
@@ -152,7 +151,12 @@ class CpuBackend final : public Backend {
     return {stores_[group], index * stores_[group].shape().num_kv_heads};
   }
 
-  RopeTables& RopeOf(int64_t layer) { return config_.HasLocalRope(layer) ? local_rope_ : rope_; }
+  RopeTables& RopeOf(int64_t layer) { return ropes_[config_.rope_of[layer]]; }
+
+  void ForgetStep() noexcept {
+    staged_memory_.FreeIfOver(kKeptStagingBytes);
+    for (RopeTables& rope : ropes_) rope.ForgetStep();
+  }
 
   // Calls visit(record, its offset in [tile, KV head, record]) over whole tiles.
   template <typename Visit>
@@ -164,13 +168,14 @@ class CpuBackend final : public Backend {
     range.table.ForEachRun(range.begin, range.end, [&](const Run& run) {
       for (int64_t head = 0; head < shape.num_kv_heads; ++head, offset += size) {
         PrefetchAfter(run, tiles, range, side, head);
-        visit(LanesOf(tiles.Find(range.table.Locate(run.tile), head), side, shape.head_dim),
+        visit(LanesOf(tiles.Find(range.table.Locate(run.tile), head), side, shape.dim(side)),
               offset);
       }
     });
   }
 
   AttentionJob JobFor(const AttentionArgs& args, const LayerShape& shape) const {
+    const LayerConfig& layer = config_.layers[args.layer];
     return {.spans = spans_,
             .num_heads = shape.num_kv_heads,
             .gqa_ratio = shape.gqa_ratio(),
@@ -179,13 +184,16 @@ class CpuBackend final : public Backend {
             .scale = args.scale,
             .q = args.q,
             .out = args.out,
-            .lse = args.lse};
+            .lse = args.lse,
+            .softcap = layer.softcap,
+            .alibi_slopes = layer.alibi_slopes,
+            .sink_logits = layer.sink_logits};
   }
 
   // Says which keys the queries read: the `earlier` tokens, the `step`'s own, or both.
-  void SelectKeys(int64_t window, bool earlier, bool step) {
+  void SelectKeys(Reach reach, bool earlier, bool step) {
     for (QuerySpan& span : spans_) {
-      span.window = window;
+      span.reach = reach;
       span.first_key = earlier ? 0 : span.first_index;
       span.num_keys = span.first_index + (step ? span.num_tokens : 0);
     }
@@ -216,7 +224,8 @@ class CpuBackend final : public Backend {
   void AttendStored(const AttentionArgs& args, AttentionJob job, bool with_step) {
     RopeTables& rope = RopeOf(args.layer);
     if (rope.mode() == RopeMode::kInline) job.rope = rope.ForStep(plan_->positions);
-    SelectKeys(args.window, /*earlier=*/true, with_step);
+    SelectKeys(args.reach, /*earlier=*/true, with_step);
+    if (!with_step) job.sink_logits = {};
     const PagedKeys keys(TilesOf(args.layer), config_.places[args.layer].group,
                          rope.ForKeys(plan_->longest), staging_.Find(args.layer));
     if (with_step) staging_.NoteRead(args.layer);
@@ -227,8 +236,7 @@ class CpuBackend final : public Backend {
 
   const CacheConfig& config_;
   std::vector<TileStore> stores_;  // by layer group
-  RopeTables rope_;
-  RopeTables local_rope_;
+  std::vector<RopeTables> ropes_;
   std::optional<Retriever> retriever_;
 
   // Of the open step.

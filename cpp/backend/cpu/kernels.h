@@ -39,6 +39,7 @@ struct Block {
 struct Visible {
   int64_t low;
   int64_t high;
+  int64_t position = 0;  // the query's own
 };
 
 // Query rows that share a KV head, and their running softmax. Scores are in base 2.
@@ -54,6 +55,9 @@ struct QueryRows {
   float* max;              // [count], starting at kNoScore
   float* sum;              // [count, 16], to be added up
   float* out;              // [count, v_dim], not yet divided by the sum
+  // As in LayerConfig, but for base 2.
+  float softcap = 0;
+  const float* slopes = nullptr;  // [count]
 };
 
 // Finite, so that a masked score less this is still minus infinity.

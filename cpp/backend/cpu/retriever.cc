@@ -82,8 +82,7 @@ Retriever::Retriever(const CacheConfig& config, const RetrievalConfig& settings)
       settings_(settings),
       first_pages_(settings.FirstPages(config.page_size)),
       latest_pages_(settings.LatestPages(config.page_size)),
-      num_picks_(settings.budget / config.page_size - first_pages_ - latest_pages_),
-      num_units_(settings.NumUnits(config)) {
+      num_picks_(settings.budget / config.page_size - first_pages_ - latest_pages_) {
   for (const LayerGroup& group : config.groups) anchors_.emplace_back(config, settings, group);
 }
 
@@ -106,22 +105,22 @@ const PageChoice* Retriever::Reusable(const LayerKeys& keys) const {
   }
   const int64_t leader =
       layer - (config_.first_layer + layer - settings_.dense_layers) % settings_.layer_step;
-  if (leader == layer || leader < 0) return nullptr;
+  if (leader == layer || leader < 0 || NumUnits(leader) != NumUnits(layer)) return nullptr;
   return keys.seq.retrieval->LastChoice(leader, keys.seq.length());
 }
 
 // Each query head votes with a softmax over the pages, so that no head outvotes the others by the
 // size of its logits.
 void Retriever::Pick(const LayerKeys& keys, const AttentionJob& job, PageChoice& choice) const {
-  const int64_t units = num_units_;
+  const int64_t units = NumUnits(keys.layer);
   choice.length = 0;
   choice.picks.resize(units * num_picks_);
   if (num_picks_ > 0) {
     const int64_t full = keys.num_pages() - 1;  // the always-read ones too, for the softmax
     const int64_t stride = RoundUp(full, 16) + 16;
-    const int64_t heads = config_.num_qo_heads / units;
+    const int64_t heads = job.num_qo_heads() / units;
     thread_local Scratch scratch;
-    auto* scores = scratch.Get<float>(config_.num_qo_heads * stride);
+    auto* scores = scratch.Get<float>(job.num_qo_heads() * stride);
     anchors_[config_.places[keys.layer].group].Score(keys, full, job, scores, stride);
     ParallelFor(units, [&](int64_t unit) {
       const Kernels& kernels = ActiveKernels();
@@ -146,9 +145,9 @@ void Retriever::ListPages(const LayerKeys& keys, PageChoice& choice) const {
   const int64_t chosen_among = CeilDiv(choice.length, config_.page_size);
   const int64_t newer = keys.num_pages() - chosen_among;
   const int64_t count = first_pages_ + num_picks_ + latest_pages_;
-  choice.read.resize(num_units_ * count);
+  choice.read.resize(NumUnits(keys.layer) * count);
   thread_local std::vector<uint64_t> marks;  // a bit for each page: quicker than sorting
-  for (int64_t unit = 0; unit < num_units_; ++unit) {
+  for (int64_t unit = 0; unit < NumUnits(keys.layer); ++unit) {
     marks.assign(CeilDiv(chosen_among, 64), 0);
     for (int64_t i = newer; i < num_picks_; ++i) {
       const int64_t place = first_pages_ + choice.picks[unit * num_picks_ + i];
@@ -184,20 +183,21 @@ void Retriever::AttendSparsely(const LayerKeys& keys, AttentionJob job) {
   if (settings_.measure) {  // keeps the log-sums of dense attention; its output is overwritten
     RunAttention(job, keys.source);
     const float* sums = &job.LogSum(job.spans[0].first_token, 0);
-    choice.shares.assign(sums, sums + config_.num_qo_heads);
+    choice.shares.assign(sums, sums + job.num_qo_heads());
   }
 
   QuerySpan span = job.spans[0];
-  const int64_t skipped = keys.num_pages() - std::ssize(choice.read) / num_units_;
+  const int64_t skipped = keys.num_pages() - std::ssize(choice.read) / NumUnits(keys.layer);
   span.num_keys -= skipped * config_.page_size;
   job.spans = {&span, 1};
   job.heads_apart = settings_.selection != Selection::kLayer;
   if (settings_.selection == Selection::kQueryHead)
     job.num_heads *= std::exchange(job.gqa_ratio, 1);
-  const ChosenKeys chosen(keys.source, config_.page_size, choice, num_units_, job.num_heads);
+  const ChosenKeys chosen(keys.source, config_.page_size, choice, NumUnits(keys.layer),
+                          job.num_heads);
   RunAttention(job, chosen);
   Accumulate(keys, job, chosen);
-  for (int64_t head = 0; settings_.measure && head < config_.num_qo_heads; ++head) {
+  for (int64_t head = 0; settings_.measure && head < job.num_qo_heads(); ++head) {
     choice.shares[head] =
         std::min(1.0F, std::exp2(job.LogSum(span.first_token, head) - choice.shares[head]));
   }
@@ -218,7 +218,7 @@ void Retriever::Accumulate(const LayerKeys& keys, AttentionJob job, const KeySou
   span.first_index += skipped;
   span.num_tokens -= skipped;
   job.spans = {&span, 1};
-  const int64_t heads = config_.num_qo_heads;
+  const int64_t heads = job.num_qo_heads();
   weights_.assign(heads * keys.seq.length(), 0);
   WeighKeys(job, read, [&](const TileWeights& found) {
     for (int lane = found.tile.begin; lane < found.tile.end; ++lane) {
@@ -228,17 +228,17 @@ void Retriever::Accumulate(const LayerKeys& keys, AttentionJob job, const KeySou
   });
   for (int64_t i = 0; i < std::ssize(weights_); ++i) {
     if (weights_[i] == 0) continue;
-    gains_.push_back(
-        {&keys.seq,
-         (i % keys.seq.length() * config_.num_layers + layer) * heads + i / keys.seq.length(),
-         weights_[i]});
+    gains_.push_back({&keys.seq,
+                      (i % keys.seq.length() * config_.num_layers + layer) * config_.most_qo_heads +
+                          i / keys.seq.length(),
+                      weights_[i]});
   }
 }
 
 // Measuring and accumulating read the queries after the output is written, and need log-sums.
 AttentionJob Retriever::ForSecondPass(AttentionJob job) {
   const int64_t tokens = job.spans.back().first_token + job.spans.back().num_tokens;
-  const int64_t heads = config_.num_qo_heads;
+  const int64_t heads = job.num_qo_heads();
   if (job.lse == nullptr) job.lse = log_sums_.Get<float>(tokens * heads);
   if (job.q.data != job.out.data) return job;
   const HeadRows copy = HeadRows::Dense(queries_.Get<float>(tokens * heads * job.k_dim), heads,
@@ -277,7 +277,7 @@ void Retriever::Attend(int64_t layer, AttentionJob job, const PagedKeys& source)
 }
 
 void Retriever::KeepStep() {
-  const int64_t per_token = config_.num_layers * config_.num_qo_heads;
+  const int64_t per_token = config_.ImportancePerToken();
   for (const Gain& gain : gains_) {
     ReserveFor(gain.seq->retrieval->importance, gain.seq->length() * per_token);
   }

@@ -25,6 +25,7 @@ class Retriever {
     float weight;
   };
 
+  int64_t NumUnits(int64_t layer) const { return settings_.NumUnits(config_.shape(layer)); }
   const PageChoice* Reusable(const LayerKeys& keys) const;
   void Pick(const LayerKeys& keys, const AttentionJob& job, PageChoice& choice) const;
   void ListPages(const LayerKeys& keys, PageChoice& choice) const;
@@ -38,7 +39,6 @@ class Retriever {
   const int64_t first_pages_;
   const int64_t latest_pages_;
   const int64_t num_picks_;
-  const int64_t num_units_;
   std::vector<Anchors> anchors_;        // by layer group
   std::vector<QuerySpan> dense_spans_;  // scratch
   std::vector<float> weights_;          // scratch

@@ -5,12 +5,10 @@
 namespace kvffi {
 
 TokenRope RopeTables::ForStep(std::span<const int32_t> positions) {
-  if (!has_step_) {
-    step_table_.resize(positions.size() * 2 * rope_.rotation->shape.dim);
-    rope_.rotation->Tabulate(positions, step_table_.data());
-    has_step_ = true;
-  }
-  return {rope_.rotation->shape, step_table_.data()};
+  auto* table = step_table_.Get<float>(std::ssize(positions) * 2 * rope_.rotation->shape.dim);
+  if (!has_step_) rope_.rotation->Tabulate(positions, table);
+  has_step_ = true;
+  return {rope_.rotation->shape, table};
 }
 
 KeyRope RopeTables::ForKeys(int64_t length) {

@@ -3,6 +3,7 @@
 
 #include "backend/cpu/tile_stream.h"
 #include "backend/rope.h"
+#include "support/memory.h"
 
 namespace kvffi {
 
@@ -15,14 +16,17 @@ class RopeTables {
 
   // Computed once for each step, and shared by its layers.
   TokenRope ForStep(std::span<const int32_t> positions);
-  void ForgetStep() { has_step_ = false; }
+  void ForgetStep() noexcept {
+    has_step_ = false;
+    step_table_.FreeIfOver(int64_t{4} << 20);
+  }
   // For keys with an index below `length`; none unless the mode is kInline.
   KeyRope ForKeys(int64_t length);
 
  private:
   Rope rope_;
   bool has_step_ = false;
-  std::vector<float> step_table_;
+  Scratch step_table_;
   int64_t num_positions_ = 0;
   std::vector<float> key_table_;
 };

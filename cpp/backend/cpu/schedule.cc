@@ -30,9 +30,9 @@ void CutTokens(const AttentionJob& job, const QuerySpan& span, int64_t head, int
   for (int64_t token = RoundUp(span.num_tokens, step) - step; token >= 0; token -= step) {
     const int64_t count = std::min(step, span.num_tokens - token);
     const int64_t earliest = span.tree != nullptr ? span.tree->start : span.first_index + token;
-    const int64_t begin =
-        std::max(span.first_key, span.window > 0 ? earliest - span.window + 1 : 0);
-    const int64_t end = std::min(span.num_keys, span.first_index + token + count);
+    const int64_t begin = std::max<int64_t>(span.first_key, span.reach.FirstSeen(earliest));
+    const int64_t end =
+        std::min(span.num_keys, span.VisibleTo(span.first_token + token + count - 1).high);
     pieces.push_back({&span, head, num_heads, token, count, std::min(begin, end), end});
   }
 }

@@ -35,7 +35,7 @@ void TileStore::Convert(std::span<const PageEdit> edits, int64_t grain) const {
       const Records source = Find(edits[i / num_pairs_].source, i % num_pairs_);
       const Records target = Find(edits[i / num_pairs_].target, i % num_pairs_);
       for (const Side side : shape_.stored_sides()) {
-        ConvertRecord(ActiveKernels(), LanesOf(source, side, shape_.head_dim),
+        ConvertRecord(ActiveKernels(), LanesOf(source, side, shape_.dim(side)),
                       target.format.of(side), target.data(side));
       }
     }
@@ -49,10 +49,10 @@ void TileStore::MoveToken(int64_t source, int64_t target) const {
     for (const Side side : shape_.stored_sides()) {
       const auto lane = [&](int64_t slot) {
         const int64_t at = slot & (kTileTokens - 1);  // an open buffer's slots are negative
-        return LanesOf(Find((slot - at) / kTileTokens, pair), side, shape_.head_dim, at, at + 1);
+        return LanesOf(Find((slot - at) / kTileTokens, pair), side, shape_.dim(side), at, at + 1);
       };
       const TokenRows rows = {reinterpret_cast<std::byte*>(row.data()), 0, lane(source).type};
-      ReadLanes(kernels, lane(source), rows, shape_.head_dim);
+      ReadLanes(kernels, lane(source), rows, shape_.dim(side));
       WriteLanes(kernels, rows, lane(target));
     }
   }

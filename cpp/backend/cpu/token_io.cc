@@ -45,7 +45,7 @@ void WriteTokens(const LayerTiles& tiles, const TokenRange& range, Side side, He
     for (int64_t head = 0; head < shape.num_kv_heads; ++head) {
       PrefetchAfter(run, tiles, range, side, head);
       const RecordLanes stored =
-          LanesOf(tiles.Find(tile, head), side, shape.head_dim, run.begin, run.end);
+          LanesOf(tiles.Find(tile, head), side, shape.dim(side), run.begin, run.end);
       // A sealed tile goes through the cache's dtype first, so that it is stored exactly as if it
       // had been open.
       RecordLanes target = stored;
@@ -70,7 +70,7 @@ void ReadTokens(const LayerTiles& tiles, const TokenRange& range, Side side, Hea
   const LayerShape& shape = tiles.shape();
   const PageTable& table = range.table;
   const Kernels& kernels = ActiveKernels();
-  const int64_t dim = side == Side::kValue ? shape.v_dim() : shape.head_dim;
+  const int64_t dim = shape.dim(side);
   if (shape.latent()) side = Side::kKey;
   table.ForEachRun(range.begin, range.end, [&](const Run& run) {
     const TileId tile = table.LocateToRead(run);
@@ -78,7 +78,7 @@ void ReadTokens(const LayerTiles& tiles, const TokenRange& range, Side side, Hea
       PrefetchAfter(run, tiles, range, side, head);
       const auto kept = staged != nullptr ? staged->Find(*range.step, run, head) : std::nullopt;
       const Records records = kept ? *kept : tiles.Find(tile, head);
-      ReadLanes(kernels, LanesOf(records, side, shape.head_dim, run.begin, run.end),
+      ReadLanes(kernels, LanesOf(records, side, shape.dim(side), run.begin, run.end),
                 rows.tokens(run.index - range.begin, head), dim);
     }
   });

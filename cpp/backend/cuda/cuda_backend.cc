@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include "backend/cuda/device_plan.h"
+#include "backend/cuda/device_rules.h"
 #include "backend/cuda/host_copies.h"
 #include "backend/cuda/rope_frequencies.h"
 #include "format/type_names.h"
@@ -27,8 +28,9 @@ std::vector<DeviceStore> MakeStores(const CacheConfig& config) {
 
 int64_t NumTiles(const CacheConfig& config) {
   int64_t tiles = 0;
-  for (const LayerGroup& group : config.groups)
-    tiles += group.num_pages * CeilDiv(config.page_size, kTileTokens);
+  for (const LayerGroup& group : config.groups) {
+    if (group.num_layers > 0) tiles += group.num_pages * CeilDiv(config.page_size, kTileTokens);
+  }
   return tiles;
 }
 
@@ -40,8 +42,8 @@ class CudaBackend final : public Backend {
         stores_(MakeStores(config)),
         order_(config.device, config.num_layers),
         host_copies_(config, order_),
-        rope_(config.rope),
-        local_rope_(config.local_rope),
+        ropes_(config.ropes.begin(), config.ropes.end()),
+        rules_(gpu, config),
         device_plan_(NumTiles(config), config.usual_step_tokens),
         own_plan_(0, config.usual_step_tokens),
         uploader_(device_plan_.reserved_bytes()),
@@ -66,7 +68,7 @@ class CudaBackend final : public Backend {
         const int32_t group = rest.front().group;
         const auto others =
             std::ranges::find_if(rest, [&](auto edit) { return edit.group != group; });
-        stores_[group].Apply(gpu, {rest.begin(), others});
+        if (config_.groups[group].num_layers > 0) stores_[group].Apply(gpu, {rest.begin(), others});
         rest = {others, rest.end()};
       }
     });
@@ -78,14 +80,14 @@ class CudaBackend final : public Backend {
     plan_ = &plan;
     own_batch_.reset();
     Run(kAllLayers, [&](const Scope& gpu) {
-      rope_.ChooseFor(gpu, plan.num_tokens());
-      local_rope_.ChooseFor(gpu, plan.num_tokens());
+      for (RopeFrequencies& rope : ropes_) rope.ChooseFor(gpu, plan.num_tokens());
       if (const int64_t bytes = staging_.BeginStep(plan.num_whole_tiles); bytes > 0) {
         staged_memory_.Reserve(bytes);
         staging_.Place(staged_memory_.data());
       }
       device_plan_.Begin(plan);
       for (int32_t group = 0; group < std::ssize(stores_); ++group) {
+        if (config_.groups[group].num_layers == 0) continue;
         batches_[group] =
             AddBatch(gpu, device_plan_, KeysOf(stores_[group].shape()), &stores_[group], group);
       }
@@ -191,9 +193,7 @@ class CudaBackend final : public Backend {
   DeviceLayer LayerOf(int64_t layer, const StagedTiles* staged = nullptr) const {
     return {stores_[config_.places[layer].group], config_.places[layer].index, staged};
   }
-  const RopeFrequencies& RopeOf(int64_t layer) const {
-    return config_.HasLocalRope(layer) ? local_rope_ : rope_;
-  }
+  const RopeFrequencies& RopeOf(int64_t layer) const { return ropes_[config_.rope_of[layer]]; }
 
   void CheckSound() const {
     if (sound_) return;
@@ -219,9 +219,9 @@ class CudaBackend final : public Backend {
   }
 
   void ReserveForUsualSteps(const Scope& gpu) {
-    for (RopeFrequencies* rope : {&rope_, &local_rope_}) {
-      rope->ChooseFor(gpu, 1);
-      rope->ChooseFor(gpu, config_.usual_step_tokens);
+    for (RopeFrequencies& rope : ropes_) {
+      rope.ChooseFor(gpu, 1);
+      rope.ChooseFor(gpu, config_.usual_step_tokens);
     }
     staged_memory_.Reserve(staging_.BeginStep(config_.usual_step_tokens / kTileTokens));
     for (size_t group = 0; group < stores_.size(); ++group) {
@@ -245,11 +245,14 @@ class CudaBackend final : public Backend {
     for (const bool prefill : {false, true}) {
       int64_t& count = capacity[prefill ? 1 : 0];
       if (count > 0) continue;
-      int blocks = 0;
-      gpu.Check(gpu.api().prepare_attention(config_.dtype,
-                                            Geometry::Of(shape.k_dim, shape.v_dim, prefill),
-                                            rope_.mode() == RopeMode::kInline, &blocks));
-      count = int64_t{std::max(blocks, 1)} * facts_.multiprocessors;
+      Geometry geometry = Geometry::Of(shape.k_dim, shape.v_dim, prefill);
+      for (const bool rules : {true, false}) {
+        int blocks = 0;
+        geometry.rules = rules;
+        gpu.Check(gpu.api().prepare_attention(config_.dtype, geometry,
+                                              config_.HasRope(RopeMode::kInline), &blocks));
+        count = int64_t{std::max(blocks, 1)} * facts_.multiprocessors;
+      }
     }
     return capacity;
   }
@@ -275,7 +278,8 @@ class CudaBackend final : public Backend {
     AttentionJob job = {};
     job.layer = records;
     job.with_step = with_step;
-    job.window = static_cast<int32_t>(args.window);
+    job.reach = args.reach;
+    rules_.Fill(args.layer, job);
     job.scale = args.scale;
     job.q = args.q;
     job.out = args.out;
@@ -302,6 +306,7 @@ class CudaBackend final : public Backend {
     job.runs = plan.key_runs();
     job.nodes = plan.nodes();
     job.positions = plan.positions();
+    job.span_ends = plan.span_ends();
     job.gqa_ratio = static_cast<int>(batch.shape.gqa_ratio);
     job.partials = reinterpret_cast<float*>(partials_.data());
     job.num_partials = batch.num_partials;
@@ -312,6 +317,7 @@ class CudaBackend final : public Backend {
     };
     for (const bool prefill : {false, true}) {
       job.geometry = Geometry::Of(batch.shape.k_dim, batch.shape.v_dim, prefill);
+      job.geometry.rules = job.softcap > 0 || job.alibi_slopes != nullptr;
       launch(&Api::attend, batch.items[prefill ? 1 : 0]);
       launch(&Api::merge_parts, batch.merges[prefill ? 1 : 0]);
     }
@@ -324,8 +330,8 @@ class CudaBackend final : public Backend {
   std::atomic<bool> sound_ = true;
   GpuFacts facts_ = {};
   std::array<Capacity, 3> capacities_ = {};  // for 64, 128 and 256 channels
-  RopeFrequencies rope_;
-  RopeFrequencies local_rope_;
+  std::vector<RopeFrequencies> ropes_;
+  const DeviceRules rules_;
 
   // Of the open step.
   const StepPlan* plan_ = nullptr;
@@ -354,9 +360,16 @@ std::string CudaObstacle(const CacheConfig& config) {
     return Concat("on CUDA, kv_dtype must be ", DtypeName(config.dtype), ", q8 or q4, but is ",
                   DtypeName(type));
   }
-  if (config.head_dim <= cuda::kMaxHeadDim) return "";
-  return Concat("on CUDA, head_dim must be at most ", cuda::kMaxHeadDim, ", but is ",
-                config.head_dim);
+  for (int64_t layer = 0; layer < config.num_layers; ++layer) {
+    const LayerShape& shape = config.layers.empty() ? config : config.shape(layer);
+    for (const Side side : shape.stored_sides()) {
+      if (shape.dim(side) <= cuda::kMaxHeadDim) continue;
+      return Concat("on CUDA, ", side == Side::kKey ? "head_dim" : "v_head_dim",
+                    " must be at most ", cuda::kMaxHeadDim, ", but is ", shape.dim(side),
+                    config.layers_given ? Concat(" in layer ", layer) : "");
+    }
+  }
+  return "";
 }
 
 std::unique_ptr<Backend> MakeCudaBackend(const CacheConfig& config) {

@@ -49,7 +49,7 @@ void DevicePlan::AddStoredRuns(const SequencePlan& seq, const DeviceStore& store
   const auto staged_tile = [&](const Run& run) {
     return store.shape().quantized() ? seq.WholeTileOf(run.index) : kNotStaged;
   };
-  table.ForEachRun(0, seq.length(), [&](const Run& run) {
+  table.ForEachRun(table.first, seq.length(), [&](const Run& run) {
     const TileId tile = table.Locate(run.tile);
     const int64_t staged = staged_tile(run);
     key_runs_.push_back({staged >= 0 ? staged : reinterpret_cast<int64_t>(store.Address(tile)),
@@ -82,7 +82,8 @@ DevicePlan::Batch DevicePlan::Add(const KeyShape& shape, const Capacity& capacit
   batch.row_runs.first = Narrowed(std::ssize(row_runs_));
   for (size_t i = 0; i < sequences_.size(); ++i) {
     SequenceKeys& keys = sequences_[i];
-    keys.first_key = store != nullptr ? 0 : keys.first_index;
+    keys.first_key =
+        store != nullptr ? Narrowed(plan_->sequences[i].tables[group].first) : keys.first_index;
     keys.first_run = Narrowed(std::ssize(key_runs_));
     keys.num_sealed = 0;
     if (store != nullptr) {
@@ -136,9 +137,9 @@ void DevicePlan::Cut(Batch& batch, bool prefill, int64_t capacity) {
 
 void DevicePlan::Upload(const Scope& gpu, Uploader& uploader) {
   const std::array<std::span<const std::byte>, kEnd> sections = {
-      std::as_bytes(std::span(plan_->positions)), std::as_bytes(std::span(nodes_)),
-      std::as_bytes(std::span(key_runs_)), std::as_bytes(std::span(row_runs_)),
-      std::as_bytes(std::span(items_))};
+      std::as_bytes(std::span(plan_->positions)), std::as_bytes(std::span(plan_->span_ends)),
+      std::as_bytes(std::span(nodes_)),           std::as_bytes(std::span(key_runs_)),
+      std::as_bytes(std::span(row_runs_)),        std::as_bytes(std::span(items_))};
   for (size_t i = 0; i < kEnd; ++i)
     offsets_[i + 1] = RoundUp(offsets_[i] + std::ssize(sections[i]), 16);
   memory_.Reserve(offsets_[kEnd]);

@@ -52,13 +52,16 @@ class DevicePlan {
 
   // On the GPU.
   const int32_t* positions() const { return Uploaded<int32_t>(kPositions); }
+  const int32_t* span_ends() const {
+    return plan_->span_ends.empty() ? nullptr : Uploaded<int32_t>(kSpanEnds);
+  }
   const TreeNode* nodes() const { return Uploaded<TreeNode>(kNodes); }
   const KeyRun* key_runs() const { return Uploaded<KeyRun>(kKeyRuns); }
   const RowRun* row_runs(Slice slice) const { return Uploaded<RowRun>(kRowRuns) + slice.first; }
   const WorkItem* items(Slice slice) const { return Uploaded<WorkItem>(kItems) + slice.first; }
 
  private:
-  enum Section : uint8_t { kPositions, kNodes, kKeyRuns, kRowRuns, kItems, kEnd };
+  enum Section : uint8_t { kPositions, kSpanEnds, kNodes, kKeyRuns, kRowRuns, kItems, kEnd };
 
   template <typename T>
   const T* Uploaded(Section section) const {

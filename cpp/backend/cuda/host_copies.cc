@@ -12,8 +12,7 @@ constexpr int64_t kChannelBytes = int64_t{1} << 20;
 
 // One side's rows as they lie in a channel.
 struct DenseRows {
-  DenseRows(const LayerShape& own_shape, Side side)
-      : shape(own_shape), dim(side == Side::kKey ? shape.head_dim : shape.v_dim()) {}
+  DenseRows(const LayerShape& own_shape, Side side) : shape(own_shape), dim(shape.dim(side)) {}
 
   HeadRows At(std::byte* data) const {
     return HeadRows::Dense(data, shape.num_kv_heads, dim, shape.dtype);

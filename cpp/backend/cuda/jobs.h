@@ -3,6 +3,7 @@
 
 #include "backend/rope.h"
 #include "backend/tile_layout.h"
+#include "paging/reach.h"
 
 namespace kvffi::cuda {
 
@@ -159,6 +160,8 @@ struct Geometry {
 
   int dim;  // the most channels
   bool prefill;
+  bool rules =
+      false;  // a kernel of its own caps scores and adds ALiBi, so that the other is leaner
 
   KVFFI_INLINE constexpr int warps() const { return prefill || dim <= 128 ? 4 : 2; }
   KVFFI_INLINE constexpr int teams() const { return prefill ? 1 : warps(); }
@@ -179,8 +182,13 @@ struct AttentionJob {
   const int32_t* positions;
   int gqa_ratio;
   bool with_step;  // whether the step's own tokens are among the keys
-  int32_t window;  // as in AttentionArgs
+  Reach reach;
+  const int32_t* span_ends;  // as in StepPlan, or null
   float scale;
+  // As in LayerConfig, but for base 2. Null for none.
+  float softcap;
+  const float* alibi_slopes;
+  const float* sink_logits;
   HeadRows q;
   HeadRows out;
   float* lse;

@@ -10,12 +10,13 @@ import os
 import re
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from .. import _ffi, _steps
-from .._numbers import Integers, integers, maybe_integers
+from .._numbers import Integers, integers, maybe_integers, maybe_spans
+from .._sequences import describe
 from ..cache import CacheStats, PagedKVCache
 from ..errors import SnapshotError
 from ..stores._locations import Location
@@ -53,8 +54,19 @@ class _Part:
     def holds(self, seq_id: int) -> bool:
         return seq_id in self.cache
 
-    def cut(self, seq_id: int, length: int) -> None:
-        self.cache.pop(seq_id, self.cache.length(seq_id) - length)
+    def cut_hit(self, seq_id: int, prompt: list[int], salt: str) -> int:
+        """Shortens a hit to all but the prompt's last token, or to a checkpoint before that."""
+        facts = describe(self.cache, seq_id)
+        if len(prompt) > facts.shortest_cut:
+            self.cache.pop(seq_id, facts.length - len(prompt) + 1)
+            return len(prompt) - 1
+        self.cache.remove_sequence(seq_id)
+        return self.cache.add_sequence(seq_id, tokens=prompt, salt=salt)
+
+    def check_cut(self, seq_id: int, position: int | None, count: int) -> None:
+        """Parts free different pages, and none may change unless all can."""
+        length = self.cache.length(seq_id) - count if position is None else position
+        _ffi.get("kvffi._sequence.check_cut")(self.cache, seq_id, length)
 
     def discard(self, seq_id: int) -> None:
         if seq_id in self.cache:
@@ -158,8 +170,8 @@ class ShardedCache:
         """Start a sequence on the longest prefix that every worker has, and return its length."""
         prompt = maybe_integers("tokens", tokens)
         lengths = self._ask("add_sequence", seq_id, tokens=prompt, salt=salt)
-        if min(lengths) != max(lengths):
-            self._run("cut", seq_id, min(lengths))
+        while prompt and min(lengths) != max(lengths):
+            lengths = self._ask("cut_hit", seq_id, prompt[: min(lengths) + 1], salt)
         return int(min(lengths))
 
     def remove_sequence(self, seq_id: int) -> None:
@@ -168,11 +180,15 @@ class ShardedCache:
 
     def fork_sequence(self, parent: int, child: int, *, position: int | None = None) -> None:
         """Start `child` with the parent's first `position` tokens, or all of them."""
-        self._run("fork_sequence", parent, child, position=position)
+        with self._turn:
+            self._ask("check_cut", parent, position, 0)
+            self._run("fork_sequence", parent, child, position=position)
 
     def pop(self, seq_id: int, count: int) -> None:
         """Drop the last `count` tokens."""
-        self._run("pop", seq_id, count)
+        with self._turn:
+            self._ask("check_cut", seq_id, None, count)
+            self._run("pop", seq_id, count)
 
     def length(self, seq_id: int) -> int:
         """How many tokens the sequence holds."""
@@ -188,19 +204,25 @@ class ShardedCache:
 
     @_steps.step
     def forward(
-        self, seq_ids: Integers, lengths: Integers, *, tree: Integers | None = None
+        self,
+        seq_ids: Integers,
+        lengths: Integers,
+        *,
+        tree: Integers | None = None,
+        bidirectional: Iterable[Integers] | None = None,
     ) -> Iterator[None]:
         """A step. An error on any worker, or inside the block, undoes it on all.
 
         The calls of other threads wait for it.
         """
         batch = integers("seq_ids", seq_ids), integers("lengths", lengths)
+        spans = maybe_spans("bidirectional", bidirectional)
         with self._turn:
             if self._stepping:
                 raise RuntimeError("this thread already has an open forward step; end it first")
             try:
                 self._stepping = True
-                self._run("step", "begin", *batch, maybe_integers("tree", tree))
+                self._run("step", "begin", *batch, maybe_integers("tree", tree), spans)
                 yield
                 self._run("step", "end")
             except BaseException:

@@ -94,6 +94,8 @@ def _mismatch(cache: PagedKVCache, config: Config) -> str | None:
     own = _ffi.get("kvffi.cache.config")(cache)
     if own["latent_dim"]:
         return "the cache is an MLA cache, which a KTransformers dump cannot describe"
+    if not _ffi.get("kvffi._has_one_shape")(cache):
+        return "the cache's keys and values differ in shape, but a dump has one for all layers"
     if 'rope_mode="inline"' in _snapshot.identity(cache):
         return "the cache's RoPE is inline, so it holds unrotated keys, but a dump's are rotated"
     for field, name in _GEOMETRY.items():

@@ -10,6 +10,7 @@ import tvm_ffi
 from .. import _ffi
 from .._arrays import Array, check_several, device_or_cpu
 from .._numbers import check_seconds, integer
+from .._sequences import cache_of, describe, hold, released_on_error
 from .._steps import step
 from ..cache import PagedKVCache
 from ..request_cache import (
@@ -24,7 +25,6 @@ from ..request_cache import (
 from ..stores import Store
 from ..stores._locations import Location, as_store
 from ._disagg import Endpoint
-from ._link import cache_of, describe, hold, released_on_error
 from ._protocol import Channel, Download, PollDeadline, Record, as_bytes
 from ._receiving import receive, receive_sequence
 from ._sending import SequenceSender

@@ -11,10 +11,11 @@ import contextlib
 import threading
 from collections.abc import Sequence
 
+from .._sequences import describe
 from ..cache import PagedKVCache
 from ..errors import HandOffError
 from ..stores import Store, StoreError
-from ._link import Event, Link, check_named, describe
+from ._link import Event, Link, check_named
 from ._protocol import Channel, Download, Record
 from ._receiving import check_identity, fill, receive
 from ._sending import SequenceSender
@@ -80,9 +81,9 @@ class _Receive:
 
     def _use(self, download: Download) -> None:
         check_identity(self._link.cache, download.head)
-        exact_length = fill(self._link, download, self._start, self._end)
+        exact_length, firsts = fill(self._link, download, self._start, self._end)
         with download.consuming():
-            self._link.finish(exact_length, download.end.tensors.get("importance"))
+            self._link.finish(exact_length, download.end.tensors.get("importance"), firsts)
         download.tidy()
 
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
 import tvm_ffi
 
 from .. import _ffi
 from .._arrays import Array, from_bytes
-from .._snapshot import SequenceRef
+from .._sequences import SequenceRef
 from ..cache import PagedKVCache, check_cache
 from ._protocol import as_bytes
 
@@ -31,19 +30,6 @@ class HandOffInterrupt(KeyboardInterrupt):
     """A class of our own, so that it is still a KeyboardInterrupt after passing through C++."""
 
 
-class SequenceFacts(NamedTuple):
-    length: int
-    committed: int  # the tokens that are in no tree
-    has_window: bool
-    dropped: int  # by the window
-    in_step: bool
-    alignment: int  # a part must start at a multiple of this
-
-    @property
-    def seen(self) -> int:
-        return self.length + self.dropped
-
-
 class FilledPart(NamedTuple):
     layer: int
     start: int
@@ -55,37 +41,6 @@ def check_named(cache: PagedKVCache) -> None:
     check_cache(cache)
     if not cache.model_id:
         raise ValueError("a hand-off needs the cache's model_id, to tell models apart; set it")
-
-
-def describe(cache: PagedKVCache, sequence: SequenceRef) -> SequenceFacts:
-    facts = _ffi.get("kvffi._sequence.describe")(cache, sequence)
-    return SequenceFacts(*(facts[name] for name in SequenceFacts._fields))
-
-
-def importance(cache: PagedKVCache, sequence: SequenceRef, length: int) -> Array | None:
-    return _ffi.get("kvffi._sequence.importance")(cache, sequence, length)
-
-
-def cache_of(held: tvm_ffi.Object) -> PagedKVCache:
-    cache: PagedKVCache = _ffi.get("kvffi._sequence.cache")(held)
-    return cache
-
-
-def hold(cache: PagedKVCache, parent: SequenceRef | None, length: int | None) -> tvm_ffi.Object:
-    """A fork of `parent`, or an empty sequence, which lasts as long as something refers to it."""
-    held: tvm_ffi.Object = _ffi.get("kvffi._sequence.hold")(cache, parent, length)
-    return held
-
-
-@contextlib.contextmanager
-def released_on_error(content: object) -> Iterator[None]:
-    """A traceback keeps variables alive, and must not keep a held sequence's pages."""
-    try:
-        yield
-    except BaseException:
-        if not isinstance(content, list):
-            _ffi.get("kvffi._sequence.release")(content)
-        raise
 
 
 class Link:
@@ -137,6 +92,10 @@ class Link:
         cut_to, *tokens = _ffi.get("kvffi._link.progress")(self._link)
         return cut_to, tokens
 
+    def pin(self, start: int, end: int) -> list[int]:
+        """The first of these tokens that each layer is to send. None is freed until the close."""
+        return list(_ffi.get("kvffi._link.pin")(self._link, start, end))
+
     def encode(self, layer: int, start: int, end: int) -> memoryview | None:
         """A part, or None if the layer no longer has those tokens."""
         part = _ffi.get("kvffi._link.encode")(self._link, layer, start, end)
@@ -146,6 +105,6 @@ class Link:
         """Writes a part into the reserved tokens. If it raises, what it covers is undefined."""
         return FilledPart(*_ffi.get("kvffi._link.fill")(self._link, from_bytes(part), name))
 
-    def finish(self, exact_length: int, importance: Array | None) -> None:
-        """Makes the reserved tokens usable. Parts must have covered them."""
-        _ffi.get("kvffi._link.finish")(self._link, exact_length, importance)
+    def finish(self, exact_length: int, importance: Array | None, firsts: list[int]) -> None:
+        """Makes the reserved tokens usable. Parts must have covered them from `firsts` on."""
+        _ffi.get("kvffi._link.finish")(self._link, exact_length, importance, firsts)

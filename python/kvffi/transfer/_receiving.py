@@ -8,10 +8,10 @@ from typing import TypeVar
 import tvm_ffi
 
 from .. import _snapshot
-from .._snapshot import SequenceRef
+from .._sequences import SequenceRef, describe, hold, released_on_error
 from ..cache import PagedKVCache
 from ..errors import SnapshotError
-from ._link import UNLIMITED, Link, check_named, describe, hold, released_on_error
+from ._link import UNLIMITED, Link, check_named
 from ._protocol import Channel, Download, PollDeadline, Record, Replaced
 from ._tensors import need_prefix
 
@@ -33,13 +33,17 @@ def check_identity(cache: PagedKVCache, head: Record) -> None:
     _snapshot.check_fit(cache, head.tensor("identity"), head.name)
 
 
-def fill(link: Link, download: Download, start: int, end: int) -> int:
-    """Writes every part into the reserved tokens `[start, end)`, and returns their exact length.
+def fill(link: Link, download: Download, start: int, end: int) -> tuple[int, list[int]]:
+    """Writes every part into the reserved tokens `[start, end)`.
 
-    A part may also replace tokens, when the sender has undone a step.
+    Returns their exact length, and the first that each layer was sent: a window layer skips those
+    that it no longer needs. A part may also replace tokens, when the sender has undone a step.
     """
     name, exact_length = download.head.name, UNLIMITED
-    filled = [start] * link.cache.config["num_layers"]  # up to which token
+    head, layers = download.head, range(link.cache.config["num_layers"])
+    fields = [f"layer.{layer}.start" for layer in layers]
+    firsts = [head.number(field) if field in head.fields else start for field in fields]
+    filled = list(firsts)  # up to which token
     download.missing = float(end > start)
     for data in download.parts():
         part = link.fill(data, name)
@@ -55,7 +59,7 @@ def fill(link: Link, download: Download, start: int, end: int) -> int:
             raise SnapshotError(
                 f"the transfer ended without tokens {tokens} to {end} of layer {layer}"
             )
-    return exact_length
+    return exact_length, firsts
 
 
 def receive_sequence(
@@ -73,6 +77,6 @@ def receive_sequence(
                 _snapshot.append(cache, held, part, name=head.name)
         else:
             link = Link(cache, held, reserve=end - start)
-            exact_length = fill(link, download, start, end)
-            link.finish(exact_length, download.end.tensors.get("importance"))
+            exact_length, firsts = fill(link, download, start, end)
+            link.finish(exact_length, download.end.tensors.get("importance"), firsts)
     return held

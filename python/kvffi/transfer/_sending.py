@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from .. import _snapshot
 from .._arrays import Array, from_bytes
 from .._numbers import integer
-from .._snapshot import SequenceRef
+from .._sequences import SequenceRef, describe, importance
 from ..cache import PagedKVCache
 from ..errors import HandOffError
-from ._link import Event, Link, check_named, describe, importance
+from ._link import Event, Link, check_named
 from ._protocol import Channel, Record, Upload
 from ._tensors import extra_tensors
 
@@ -57,14 +57,10 @@ class SequenceSender:
         self._as_snapshot = facts.has_window and not finish_when_due
         start = 0 if self._as_snapshot else start - start % facts.alignment
         content = "hand-off of a snapshot" if self._as_snapshot else "hand-off of layers"
-        head = Record(
-            {"content": content, "start": start, "length": length},
-            {"identity": from_bytes(_snapshot.encode(cache, sequence, 0, 0))},
-        )
-        self._sequence, self._start, self._length = sequence, start, length
-        layers = cache.config["num_layers"]
-        self._token_bytes = cache.stats().bytes_per_token // layers
-        self._sent = [start] * layers  # up to which token
+        fields: dict[str, object] = {"content": content, "start": start, "length": length}
+        identity = from_bytes(_snapshot.encode(cache, sequence, 0, 0))
+        self._sequence, self._length = sequence, length
+        self._token_bytes = cache.stats().bytes_per_token // cache.config["num_layers"]
         self._sent_lock = threading.Lock()  # also keeps the parts in order
         self._pid = os.getpid()
         self._pump: threading.Thread | None = None
@@ -72,7 +68,10 @@ class SequenceSender:
         self._finish_when_due, self._following = finish_when_due, False
         self._link = Link(cache, sequence, self._on_event)
         try:
-            self._upload = Upload(channel, head, ttl)
+            self._firsts = self._link.pin(start, length)
+            self._sent = list(self._firsts)  # up to which token
+            fields |= {f"layer.{i}.start": n for i, n in enumerate(self._firsts) if n > start}
+            self._upload = Upload(channel, Record(fields, {"identity": identity}), ttl)
         except BaseException:
             self._link.close()
             raise
@@ -145,14 +144,15 @@ class SequenceSender:
         """Sends what each layer has, and again what was undone or popped after it had left."""
         with self._sent_lock:
             cut_to, available = self._link.progress()  # which resets `cut_to`
-            again_from = max(self._start, _round_to_tile(cut_to))
-            self._sent = [again_from if sent > cut_to else sent for sent in self._sent]
+            for layer, first in enumerate(self._firsts):
+                if self._sent[layer] > cut_to:
+                    self._sent[layer] = max(first, _round_to_tile(cut_to))
             for layer, tokens in enumerate(available):
                 end = (
                     self._length if to_the_end or tokens >= self._length else _round_to_tile(tokens)
                 )
                 is_small = (end - self._sent[layer]) * self._token_bytes < _LEAST_PART_BYTES
-                if is_small and self._start < self._sent[layer] and end < self._length:
+                if is_small and self._firsts[layer] < self._sent[layer] and end < self._length:
                     continue
                 while (start := self._sent[layer]) < end:
                     # A tile more, so that rounding down never leaves a part empty.

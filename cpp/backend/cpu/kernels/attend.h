@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cpu/kernels/integer_products.h"
+#include "backend/cpu/kernels/score_rules.h"
 #include "backend/cpu/kernels/vllm_products.h"
 
 namespace kvffi::KVFFI_ISA {
@@ -113,8 +114,11 @@ KVFFI_INLINE void ForEachPass(const QueryRows& rows, const Block& block, Use use
       const Tile& last = block.tiles[pass.tiles - 1];
       if (last.index + last.begin < rows.visible[first - 1].high) break;
     }
-    if (pass.tiles == 0) continue;
+    // Outside a tree, no later row sees further back than the first.
+    if (pass.tiles == 0 || (rows.tree == nullptr && rows.visible[pass.first].low >= end)) continue;
     Multiply<Side::kKey>(count, pass);
+    if (rows.softcap > 0) CapScores(pass, count);
+    if (rows.slopes != nullptr) AddAlibi(pass, count);
     for (int r = 0; r < count; ++r) {
       const Visible visible = rows.visible[pass.first + r];
       if (whole && visible.low <= start && visible.high >= end) continue;

@@ -30,7 +30,7 @@ struct SharedLayout {
   int rings, scales, visible, lanes, rotated, end;
 };
 
-template <typename Type, int kDim, bool kPrefill>
+template <typename Type, int kDim, bool kPrefill, bool kRules>
 class BlockAttention {
  public:
   static constexpr int kWarps = Geometry{kDim, kPrefill}.warps();
@@ -54,7 +54,7 @@ class BlockAttention {
     LoadQueries();
     __syncthreads();
 
-    Softmax softmax(work_, SharedAt<std::byte>(FirstRow() * kDim * 2),
+    Softmax softmax(work_, FirstRow(), SharedAt<std::byte>(FirstRow() * kDim * 2),
                     SharedAt<Visible>(Shared().visible) + FirstRow(),
                     SharedAt<LaneScales>(Shared().scales + Warp() * Shared().scale_bytes));
 #pragma unroll 1
@@ -81,7 +81,7 @@ class BlockAttention {
   static_assert(SharedLayout(Geometry{kDim, kPrefill}).end <=
                 99 << 10);  // as the smallest GPUs allow
 
-  using Softmax = WarpSoftmax<Type, kDim, kWarpRows / 16, kTiles>;
+  using Softmax = WarpSoftmax<Type, kDim, kWarpRows / 16, kTiles, kRules>;
 
   static KVFFI_DEVICE constexpr SharedLayout Shared() {
     return SharedLayout(Geometry{kDim, kPrefill});
@@ -239,19 +239,22 @@ class BlockAttention {
 
 // The grid is [item and KV head]. Three decode blocks fit in the shared memory of a large GPU's
 // multiprocessor, so their registers must too.
-template <typename Type, int kDim, bool kPrefill>
-__global__ void __launch_bounds__(BlockAttention<Type, kDim, kPrefill>::kWarps* kWarpSize,
+template <typename Type, int kDim, bool kPrefill, bool kRules>
+__global__ void __launch_bounds__(BlockAttention<Type, kDim, kPrefill, kRules>::kWarps* kWarpSize,
                                   kPrefill ? 2 : 3)
     AttentionKernel(const __grid_constant__ AttentionJob job) {
   const Work work(job);
-  BlockAttention<Type, kDim, kPrefill>(work).Run();
+  BlockAttention<Type, kDim, kPrefill, kRules>(work).Run();
 }
 
 template <typename Type>
 auto KernelFor(Geometry geometry) {
   const auto choose = [&]<int kDim>() {
-    return geometry.prefill ? AttentionKernel<Type, kDim, true>
-                            : AttentionKernel<Type, kDim, false>;
+    if (geometry.rules)
+      return geometry.prefill ? AttentionKernel<Type, kDim, true, true>
+                              : AttentionKernel<Type, kDim, false, true>;
+    return geometry.prefill ? AttentionKernel<Type, kDim, true, false>
+                            : AttentionKernel<Type, kDim, false, false>;
   };
   return geometry.dim == 64    ? choose.template operator()<64>()
          : geometry.dim == 128 ? choose.template operator()<128>()

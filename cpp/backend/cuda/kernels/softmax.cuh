@@ -23,14 +23,16 @@ struct TileSet {
   const TileLanes* lanes;
 };
 
-template <typename Type, int kDim, int M, int T>
+// Only with kRules does it cap scores or add ALiBi's bias.
+template <typename Type, int kDim, int M, int T, bool kRules>
 class WarpSoftmax {
  public:
   // `queries` is a float record for each block of rows, with rows in the place of tokens, laid out
   // as values are. `visible` has an entry for each row.
-  KVFFI_DEVICE WarpSoftmax(const Work& work, const std::byte* queries, const Visible* visible,
-                           LaneScales* scales)
+  KVFFI_DEVICE WarpSoftmax(const Work& work, int first_row, const std::byte* queries,
+                           const Visible* visible, LaneScales* scales)
       : work_(work),
+        first_row_(first_row),
         queries_(LaneRow(queries)),
         visible_(visible),
         scales_(scales),
@@ -51,6 +53,8 @@ class WarpSoftmax {
     } else {
       ScoreFloats(tiles, scores);
     }
+    if (kRules && work_.job.softcap > 0) Cap(scores);
+    if (kRules && work_.job.alibi_slopes != nullptr) AddAlibi(tiles, scores);
 #pragma unroll
     for (int t = 0; t < T; ++t) Mask(tiles, t, scores);
     Weights weights;
@@ -166,6 +170,37 @@ class WarpSoftmax {
         ForScores(scores[m][t], half, [&](float& s, int) { s = s * (reach * scale) + shift; });
       });
     }
+  }
+
+  // By way of an exponential, as the GPU's own tanh has only 11 bits.
+  KVFFI_DEVICE void Cap(Scores& scores) const {
+    const float cap = work_.job.softcap;
+    const float factor = __fdividef(-2 * kLog2E, cap);
+    ForRows([&](int m, int half) {
+#pragma unroll
+      for (int t = 0; t < T; ++t) {
+        ForScores(scores[m][t], half, [&](float& s, int) {
+          const float small = Exp2(fabsf(s) * factor);
+          s = copysignf(__fdividef(cap - cap * small, 1 + small), s);
+        });
+      }
+    });
+  }
+
+  KVFFI_DEVICE void AddAlibi(const TileSet& tiles, Scores& scores) const {
+    ForRows([&](int m, int half) {
+      const int row = min(first_row_ + 16 * m + 8 * half + Lane() / 4, work_.item.num_rows - 1);
+      const float slope = work_.job.alibi_slopes[work_.Head(row)];
+      const int position = work_.Position(work_.item.seq.first_index + work_.Token(row));
+#pragma unroll
+      for (int t = 0; t < T; ++t) {
+        const TileLanes lanes = tiles.lanes[t];
+        ForScores(scores[m][t], half, [&](float& s, int lane) {
+          const bool used = (lanes.used >> lane & 1) != 0;
+          s += slope * static_cast<float>(work_.Position(used ? lanes.index + lane : 0) - position);
+        });
+      }
+    });
   }
 
   KVFFI_DEVICE uint32_t LostTokens(const TileSet& tiles, int t) const {
@@ -290,6 +325,7 @@ class WarpSoftmax {
   }
 
   const Work& work_;
+  const int first_row_;  // within the item
   const std::byte* const queries_;
   const Visible* const visible_;
   const ScaleTable<Type> scales_;

@@ -32,12 +32,13 @@ struct Work {
   KVFFI_DEVICE int Position(int index) const {
     return index < item.seq.tree_start ? index : item.seq.tree_start + Node(index).depth;
   }
-  KVFFI_DEVICE int LowestSeenFrom(int position) const {
-    return job.window > 0 ? position - job.window + 1 : 0;
+  KVFFI_DEVICE int EndSeenBy(int row) const {
+    const int index = item.seq.first_index + Token(row);
+    if (job.span_ends == nullptr) return index + 1;
+    return job.reach.EndSeen(index, job.span_ends[item.seq.first_token + Token(row)]);
   }
   KVFFI_DEVICE Visible VisibleTo(int row) const {
-    const int index = item.seq.first_index + Token(row);
-    return {LowestSeenFrom(Position(index)), index + 1};
+    return {job.reach.FirstSeen(Position(item.seq.first_index + Token(row))), EndSeenBy(row)};
   }
   KVFFI_DEVICE bool Sees(Visible query, int key) const {
     if (key >= query.high) return false;
@@ -50,10 +51,10 @@ struct Work {
   // No row sees a key outside these.
   KVFFI_DEVICE int FirstKey() const {
     const int earliest = min(item.seq.tree_start, item.seq.first_index + item.token);
-    return max(item.seq.first_key, LowestSeenFrom(earliest));
+    return max(item.seq.first_key, job.reach.FirstSeen(earliest));
   }
   KVFFI_DEVICE int EndKey() const {
-    return item.seq.first_index + (job.with_step ? Token(item.num_rows - 1) + 1 : 0);
+    return job.with_step ? EndSeenBy(item.num_rows - 1) : item.seq.first_index;
   }
 
   // The plan serves all layers, so one with a window may have too few keys for all its parts.
@@ -115,11 +116,16 @@ class MergedRow {
     const int64_t token = work.item.seq.first_token + work.Token(row);
     const int head = work.Head(row);
     uint16_t* out = RowOf(job.out, token, head);
-    const float inverse = sum_ == 0 ? 0 : __fdividef(1, sum_);
+    // The sink joins here, so that it counts once however the keys were split.
+    const float sink = job.sink_logits != nullptr ? job.sink_logits[head] : -INFINITY;
+    const float top = fmaxf(max_, sink);
+    const float keep = Exp2(max_ - top);
+    const float sum = sum_ * keep + Exp2(sink - top);
+    const float inverse = sum == 0 ? 0 : __fdividef(keep, sum);
     ForChannels(
         [&](int own, int channel) { out[channel] = Narrow(type, channels_[own] * inverse); });
     if (job.lse == nullptr || Lane() != 0) return;
-    job.lse[token * job.layer.num_heads * job.gqa_ratio + head] = max_ + log2f(sum_);
+    job.lse[token * job.layer.num_heads * job.gqa_ratio + head] = top + log2f(sum);
   }
 
  private:

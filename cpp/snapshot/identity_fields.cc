@@ -1,0 +1,244 @@
+#include "snapshot/identity_fields.h"
+
+#include <cmath>
+
+#include "snapshot/fields.h"
+#include "support/json.h"
+
+namespace kvffi {
+namespace {
+
+using Fields = std::vector<std::pair<std::string, std::string>>;
+
+constexpr std::string_view kNone = "none";
+
+// The fields that must be equal to the letter. A positive `window` replaces that of each layer.
+Fields ExactFields(const CacheIdentity& identity, int64_t window = 0) {
+  const CacheConfig& config = *identity.config;
+  std::vector<int64_t> windows = config.layer_windows;
+  for (int64_t& size : windows) size = size > 0 && window > 0 ? window : size;
+  if (std::ranges::count(windows, 0) == std::ssize(windows)) windows.clear();
+  Fields fields = {{"content", "sequence"},
+                   {"model_id", identity.model_id},
+                   {"num_layers", NumberText(config.num_layers)},
+                   {"first_layer", NumberText(config.first_layer)},
+                   {"num_qo_heads", NumberText(config.num_qo_heads)},
+                   {"num_kv_heads", NumberText(config.num_kv_heads)},
+                   {"head_dim", NumberText(config.head_dim)},
+                   {"latent_dim", NumberText(config.latent_dim)},
+                   {"layer_windows", ListText(windows)},
+                   {"dtype", DtypeName(config.dtype)},
+                   {"rope_mode", RopeModeName(config.rope.mode)}};
+  if (config.rope.mode != RopeMode::kNone) {
+    fields.emplace_back("rope_theta", NumberText(config.rope.rotation->theta));
+    fields.emplace_back("rope_scale", NumberText(config.rope.rotation->scale));
+  }
+  return fields;
+}
+
+// All but the window and the RoPE's signature, in a fixed order.
+Fields FieldsOf(const LayerConfig& layer) {
+  const auto unless = [](bool absent, const std::string& text) {
+    return absent ? std::string(kNone) : text;
+  };
+  const Rotation* rotation = layer.rope.rotation.get();
+  return {{"num_qo_heads", NumberText(layer.shape.num_qo_heads)},
+          {"num_kv_heads", NumberText(layer.shape.num_kv_heads)},
+          {"head_dim", NumberText(layer.shape.head_dim)},
+          {"v_head_dim", unless(layer.shape.v_head_dim == 0, NumberText(layer.shape.v_head_dim))},
+          {"chunk", unless(layer.reach.chunk == 0, NumberText(layer.reach.chunk))},
+          {"softcap", unless(layer.softcap == 0, NumberText(layer.softcap))},
+          {"sink_logits", unless(layer.sink_logits.empty(), ListText(layer.sink_logits))},
+          {"alibi_slopes", unless(layer.alibi_slopes.empty(), ListText(layer.alibi_slopes))},
+          {"rope_mode", RopeModeName(layer.rope.mode)},
+          {"rope_theta",
+           unless(rotation == nullptr, NumberText(rotation != nullptr ? rotation->theta : 0))},
+          {"rope_scale",
+           unless(rotation == nullptr, NumberText(rotation != nullptr ? rotation->scale : 0))}};
+}
+
+std::string LayerField(int64_t layer, std::string_view field) {
+  return Concat("layer.", layer, ".", field);
+}
+
+// Those in which a layer differs from what the cache's own fields say.
+Fields LayerFields(const CacheConfig& config) {
+  if (!config.layers_given) return {};
+  LayerConfig plain = {config, config.rope};
+  plain.shape.v_head_dim = 0;
+  const Fields usual = FieldsOf(plain);
+  Fields fields;
+  for (int64_t layer = 0; layer < config.num_layers; ++layer) {
+    const Fields own = FieldsOf(config.layers[layer]);
+    for (size_t i = 0; i < own.size(); ++i) {
+      if (own[i] != usual[i]) fields.emplace_back(LayerField(layer, own[i].first), own[i].second);
+    }
+  }
+  return fields;
+}
+
+bool HasOwnSignature(const CacheConfig& config, int64_t layer) {
+  const auto& own = config.layers[layer].rope.rotation;
+  const auto& usual = config.rope.rotation;
+  return own != nullptr && own != usual && (usual == nullptr || own->signature != usual->signature);
+}
+
+// Calls visit(field, signature).
+template <typename Visit>
+void ForEachSignature(const CacheConfig& config, const Visit& visit) {
+  if (config.rope.rotation != nullptr) visit("rope_signature", config.rope.rotation->signature);
+  for (int64_t layer = 0; layer < config.num_layers; ++layer) {
+    if (!HasOwnSignature(config, layer)) continue;
+    visit(LayerField(layer, "rope_signature"), config.layers[layer].rope.rotation->signature);
+  }
+}
+
+// `whose` leads the field's name in a message.
+void CheckField(const SnapshotReader& reader, std::string_view whose, std::string_view field,
+                std::string_view found, std::string_view own) {
+  if (found == own) return;
+  const auto brief = [&](std::string_view text) {
+    const bool is_long_list = text.size() > 100 && whose != "its ";
+    return Quote(is_long_list ? Concat(text.substr(0, 100), "...") : std::string(text));
+  };
+  reader.Refuse("does not fit this cache: ", whose, field, " is ", brief(found),
+                ", but the cache's is ", brief(own));
+}
+
+// Not to the letter: machines differ in the last bits of a sine, and 16-bit models round it.
+void CheckSignature(const SnapshotReader& reader, std::string_view whose, const std::string& field,
+                    const Rope& rope) {
+  const auto near = [](float a, float b) { return std::abs(a - b) <= 0.02F; };
+  if (rope.rotation == nullptr ||
+      std::ranges::equal(ReadList<float>(reader, field), rope.rotation->signature, near))
+    return;
+  reader.Refuse("does not fit this cache: ", whose,
+                "rope_signature differs, so its RoPE has other ",
+                "frequencies, scaling or pairing");
+}
+
+void CheckLayers(const SnapshotReader& reader, const CacheIdentity& identity) {
+  const CacheConfig& config = *identity.config;
+  const auto& metadata = reader.manifest().metadata;
+  const std::vector<int64_t> windows = ReadList<int64_t>(reader, "layer_windows");
+  for (int64_t layer = 0; layer < config.num_layers; ++layer) {
+    const std::string whose = Concat("in layer ", layer, ", its ");
+    const auto name_of = [&](const std::string& field) {
+      return metadata.contains(LayerField(layer, field)) ? LayerField(layer, field) : field;
+    };
+    const auto window_text = [](int64_t size) {
+      return size == 0 ? std::string(kNone) : NumberText(size);
+    };
+    if (identity.late_window == 0) {
+      CheckField(reader, whose, "window",
+                 window_text(layer < std::ssize(windows) ? windows[layer] : 0),
+                 window_text(config.layers[layer].reach.window));
+    }
+    for (const auto& [field, own] : FieldsOf(config.layers[layer])) {
+      const auto found = metadata.find(name_of(field));
+      CheckField(reader, whose, field, found == metadata.end() ? kNone : found->second, own);
+    }
+    CheckSignature(reader, whose, name_of("rope_signature"), config.layers[layer].rope);
+  }
+}
+
+class RecordedRotation final : public Rotation {
+  void Tabulate(std::span<const int32_t> /*positions*/, float* /*table*/) override {
+    Fail(Error::kRuntime, "this cache was made to hold a snapshot, and cannot apply its RoPE");
+  }
+};
+
+Rope RopeFor(const SnapshotReader& reader) {
+  const std::string& mode = reader.Text("rope_mode");
+  if (mode == RopeModeName(RopeMode::kNone)) return {};
+  const auto number = [&](const char* field) {
+    const auto values = ParseNumbers<double>(reader, field, reader.Text(field));
+    return values.empty() ? 0 : values.front();
+  };
+  auto rotation = std::make_unique<RecordedRotation>();
+  rotation->theta = number("rope_theta");
+  rotation->scale = number("rope_scale");
+  rotation->signature = ReadList<float>(reader, "rope_signature");
+  return {mode == RopeModeName(RopeMode::kInline) ? RopeMode::kInline : RopeMode::kNormal,
+          std::move(rotation)};
+}
+
+}  // namespace
+
+int64_t LayerWindowOf(const SnapshotReader& reader) {
+  const std::vector<int64_t> windows = ReadList<int64_t>(reader, "layer_windows");
+  return windows.empty() ? 0 : std::clamp<int64_t>(std::ranges::max(windows), 0, kMaxTokens);
+}
+
+bool IsPlain(const CacheConfig& config) {
+  for (int64_t layer = 0; layer < config.num_layers; ++layer) {
+    if (HasOwnSignature(config, layer)) return false;
+  }
+  return LayerFields(config).empty();
+}
+
+std::string IdentityText(const CacheIdentity& identity) {
+  const CacheConfig& config = *identity.config;
+  std::string text = Concat(DtypeName(config.storage.k), ",", DtypeName(config.storage.v));
+  for (const Fields& fields : {ExactFields(identity), LayerFields(config)}) {
+    for (const auto& [field, value] : fields) text += Concat(";", field, "=", JsonString(value));
+  }
+  // Coarse, so that machines agree. Loading compares the signatures more closely.
+  ForEachSignature(config, [&](const std::string& field, const std::vector<float>& signature) {
+    std::vector<int64_t> coarse;
+    coarse.reserve(signature.size());
+    for (const float value : signature) coarse.push_back(std::lround(value * 2));
+    text += ";" + field + "=" + ListText(coarse);
+  });
+  return text;
+}
+
+void WriteIdentity(const CacheIdentity& identity, int64_t window, Manifest& manifest) {
+  for (const Fields& fields : {ExactFields(identity, window), LayerFields(*identity.config)}) {
+    manifest.metadata.insert(fields.begin(), fields.end());
+  }
+  ForEachSignature(*identity.config,
+                   [&](const std::string& field, const std::vector<float>& signature) {
+                     manifest.metadata[field] = ListText(signature);
+                   });
+  if (manifest.HasFieldStarting("layer."))
+    manifest.format_version = std::max(manifest.format_version, 2);
+}
+
+void CheckIdentity(const SnapshotReader& reader, const CacheIdentity& identity) {
+  const int64_t window = identity.late_window > 0 ? LayerWindowOf(reader) : 0;
+  const bool by_layer =
+      identity.config->layers_given || reader.manifest().HasFieldStarting("layer.");
+  for (const auto& [field, own] : ExactFields(identity, window)) {
+    // The fields from here on may be a layer's, which is then to be named.
+    if (by_layer && field == "num_qo_heads") CheckLayers(reader, identity);
+    CheckField(reader, "its ", field, reader.Text(field), own);
+  }
+  CheckSignature(reader, "its ", "rope_signature", identity.config->rope);
+}
+
+CacheConfig ConfigFor(const SnapshotReader& reader) {
+  if (reader.manifest().HasFieldStarting("layer.") ||
+      reader.manifest().metadata.contains("layer_starts")) {
+    reader.Refuse(
+        "has unlike layers or freed windows, so it loads only into a cache that is given its "
+        "layers");
+  }
+  CacheConfig config;
+  config.num_layers = reader.Integer("num_layers", 1, 4096);
+  config.first_layer = reader.Integer("first_layer", 0, 4096);
+  config.num_qo_heads = reader.Integer("num_qo_heads", 1, 4096);
+  config.num_kv_heads = reader.Integer("num_kv_heads", 1, config.num_qo_heads);
+  config.head_dim = reader.Integer("head_dim", 1, kMaxDim);
+  config.latent_dim = reader.Integer("latent_dim", 0, config.head_dim);
+  config.layer_windows = ReadList<int64_t>(reader, "layer_windows");
+  config.dtype = ReadType(reader, "dtype", /*may_be_quantized=*/false);
+  config.storage = {ReadType(reader, "k_dtype"), ReadType(reader, "v_dtype")};
+  config.rope = RopeFor(reader);
+  // A token takes at least a byte, which bounds what a false length could make us reserve.
+  const int64_t most = std::min(kMaxTokens, reader.manifest().data_bytes());
+  config.num_pages = reader.Integer("length", 0, most) / config.page_size + 3;
+  return config;
+}
+
+}  // namespace kvffi

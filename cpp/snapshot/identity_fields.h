@@ -1,0 +1,28 @@
+// A cache's identity as a snapshot's fields, and whether a snapshot's fit a cache.
+#pragma once
+
+#include "cache/identity.h"
+#include "snapshot/container.h"
+
+namespace kvffi {
+
+// Whether format 1 can describe the layers: they differ in their windows at most, and have no rule.
+bool IsPlain(const CacheConfig& config);
+
+// With the storage types, as one unambiguous text for the keys of a store.
+std::string IdentityText(const CacheIdentity& identity);
+
+// A positive `window` replaces that of each layer that has one.
+void WriteIdentity(const CacheIdentity& identity, int64_t window, Manifest& manifest);
+
+// Raises SnapshotError, naming the field that differs, and its layer if layers have their own.
+void CheckIdentity(const SnapshotReader& reader, const CacheIdentity& identity);
+
+// The size that the snapshot's layers with a window had, or 0 if it has none.
+int64_t LayerWindowOf(const SnapshotReader& reader);
+
+// The settings of a cache that the snapshot fits, and that is just large enough. Its RoPE
+// matches the snapshot's, but cannot rotate.
+CacheConfig ConfigFor(const SnapshotReader& reader);
+
+}  // namespace kvffi

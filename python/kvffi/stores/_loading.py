@@ -1,0 +1,133 @@
+"""Lengthens a new sequence with the chunks that a store has of its prompt."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import logging
+from concurrent.futures import Future
+
+from .. import _snapshot
+from .._sequences import describe
+from ..errors import CacheFullError, SnapshotError
+from ._chain import CHUNK_TOKENS, Chain, runs_of
+from ._courier import Courier
+from ._store import Store, StoreError
+
+_READ_AHEAD = 3
+_LOG = logging.getLogger("kvffi.stores")
+
+
+class Loader:
+    """Call `load` once, and `settle` however that ended."""
+
+    def __init__(self, chain: Chain, seq_id: int, store: Store) -> None:
+        self._chain, self._cache, self._seq_id, self._store = chain, chain.cache, seq_id, store
+        self._window_starts: dict[int, int] = {}  # the first chunk to load of each window group
+        self.found_damage = False
+
+    def load(self, courier: Courier) -> None:
+        first, end = self._first_chunk(), len(self._chain.keys)
+        if self._chain.windows:
+            end = self._find_checkpoint(courier, first)
+            if end * CHUNK_TOKENS <= self._cache.length(self._seq_id):
+                return
+        with contextlib.suppress(CacheFullError):
+            while (first := self._load_from(courier, first, end)) < end:
+                if self.found_damage or not self._find_run(courier, first):
+                    return
+
+    def settle(self) -> int:
+        """Cuts the sequence to where it can go on from, if loading stopped elsewhere."""
+        facts = describe(self._cache, self._seq_id)
+        length = min([facts.length, *(start for start, end in facts.spans if end > facts.length)])
+        length = length if length >= facts.shortest_cut else 0
+        if length < facts.length:
+            self._cut(length)
+        return length
+
+    def _cut(self, length: int) -> None:
+        self._cache.pop(self._seq_id, self._cache.length(self._seq_id) - length)
+
+    def _first_chunk(self) -> int:
+        """Chunks are loaded whole, and so are runs, so this may lie before the sequence's end."""
+        facts = describe(self._cache, self._seq_id)
+        first = facts.length // CHUNK_TOKENS
+        first = next((run.start for run in runs_of(facts.spans) if first in run), first)
+        return first if first * CHUNK_TOKENS >= facts.shortest_cut else 0
+
+    def _find_run(self, courier: Courier, index: int) -> bool:
+        """For a chunk that the store lacks: whether it has it in a run, whose keys now hold."""
+        keys = self._chain.keys
+        text = courier.wait(courier.send(self._store.get, self._chain.run_key(index))) or b""
+        count = int(text) if text.isdigit() and len(text) < 10 else 0
+        if not 0 < count <= len(keys) - index:
+            return False
+        missed = keys[index]
+        self._chain.tie(range(index, index + count))
+        return keys[index] != missed
+
+    def _find_checkpoint(self, courier: Courier, first: int) -> int:
+        """The most chunks for which the store has all that the window groups need too."""
+        chain = self._chain
+
+        @functools.cache
+        def exists(key: str) -> bool:
+            return courier.wait(courier.send(self._store.exists, key))
+
+        end = first
+        while end < len(chain.keys) and (exists(chain.keys[end]) or self._find_run(courier, end)):
+            end += exists(chain.keys[end])
+        tried = None
+        while end != tried:
+            tried = end
+            while end > first and chain.is_inside_run(end):
+                end -= 1
+            for layer in chain.windows:
+                needed, kept = chain.reach(layer, start := end)
+                while start > max(first, kept) and exists(chain.window_key(start - 1, layer)):
+                    start -= 1
+                self._window_starts[layer] = start
+                if start > max(first, needed):
+                    end = start - 1
+                    break
+        return end
+
+    def _load_from(self, courier: Courier, first: int, end: int) -> int:
+        """Returns the first chunk that was not loaded."""
+        chain = self._chain
+
+        def read(index: int) -> list[Future[bytes | None]]:
+            layers = [layer for layer, start in self._window_starts.items() if index >= start]
+            keys = [chain.keys[index], *(chain.window_key(index, layer) for layer in layers)]
+            return [courier.send(self._store.get, key) for key in keys]
+
+        reads = map(read, range(first, end))
+        ahead = collections.deque(itertools.islice(reads, 1))
+        for index in range(first, end):
+            asked = ahead.popleft()
+            entries = [data for future in asked if (data := courier.wait(future)) is not None]
+            if len(entries) < len(asked):
+                return index
+            courier.moved(sum(map(len, entries)))
+            ahead.extend(itertools.islice(reads, _READ_AHEAD - len(ahead)))
+            if index == first and self._cache.length(self._seq_id) > index * CHUNK_TOKENS:
+                self._cut(index * CHUNK_TOKENS)
+            try:
+                tokens, key = chain.tokens_of(index), chain.keys[index]
+                _snapshot.append(self._cache, self._seq_id, *entries, tokens=tokens, salt=key)
+            except SnapshotError as error:
+                self._drop_from(courier, index, error)
+                return index
+        return end
+
+    def _drop_from(self, courier: Courier, first: int, error: SnapshotError) -> None:
+        """Damage seldom comes alone, and the later chunks are about to be computed anyway."""
+        self.found_damage = True
+        _LOG.warning("dropping a damaged entry of the store %s: %s", self._store, error)
+        windows = [self._chain.window_key(first, layer) for layer in self._chain.windows]
+        with contextlib.suppress(StoreError):  # a read-only store is still worth reading
+            for key in windows + self._chain.keys[first:]:
+                courier.wait(courier.send(self._store.delete, key))
