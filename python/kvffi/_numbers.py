@@ -73,7 +73,7 @@ def maybe_reals(name: str, values: Any) -> list[float] | None:
         return None
     if hasattr(values, "__dlpack__"):
         values = values.tolist() if hasattr(values, "tolist") else np.from_dlpack(values).tolist()
-    listed = list(values) if isinstance(values, Iterable) else [None]
+    listed: list[Any] = list(values) if isinstance(values, Iterable) else [None]
     if not all(hasattr(value, "__float__") for value in listed):
         raise TypeError(f"{name} must be a sequence of numbers, but is {type(values).__name__}")
     return [float(value) for value in listed]
