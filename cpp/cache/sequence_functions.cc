@@ -33,7 +33,8 @@ HeldSequence Hold(Cache cache, ffi::AnyView parent, ffi::Optional<int64_t> lengt
   return HeldSequence(ffi::make_object<HeldSequenceObj>(cache, id, AsOptional(length)));
 }
 
-void CheckCut(Cache cache, int64_t id, int64_t length) {
+void CheckCut(Cache cache, ffi::AnyView sequence, int64_t length) {
+  const SeqId id = IdOf(cache, sequence);
   CacheLock lock = cache->state().Lock();
   cache->state().CheckCut(id, cache->state().Peek(lock, id), std::max<int64_t>(0, length),
                           "go back to");

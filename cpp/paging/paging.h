@@ -119,14 +119,14 @@ class Paging {
   void DiscardIdle(int32_t group);
 
   // window_groups.cc
-  int64_t FirstKeptPlace(int32_t group, int64_t length) const;
+  int64_t FirstKeptPlace(const Sequence& seq, int32_t group, int64_t length) const;
   bool IsAtCheckpoint(const Sequence& seq, int32_t group, int64_t place) const;
   int64_t MostKeptPages(int32_t group, int64_t length) const;
   PageId FindKept(const PageList& list, int32_t group, int64_t place) const;
   void DropKept(Sequence& seq, int32_t group, bool all);
   void FreeBehind(Sequence& seq);
   int64_t NearestCheckpoint(std::span<const EntryId> chain, int64_t count) const;
-  void PublishWindowPage(const Sequence& seq, int32_t group, int64_t place, EntryId entry);
+  void PublishWindowPage(Sequence& seq, int32_t group, int64_t place, EntryId entry);
 
   // prefix_caching.cc
   bool IsPublished(int32_t group, PageId page) const {

@@ -111,7 +111,7 @@ Sequence Paging::Reuse(std::span<const int64_t> tokens, std::string_view salt, b
   for (int32_t group = 0; group < num_groups(); ++group) {
     PageList& list = seq.groups[group];
     list.pages.assign(count, kNoPage);
-    const int64_t least = far_back ? 0 : FirstKeptPlace(group, seq.length);
+    const int64_t least = far_back ? 0 : FirstKeptPlace(seq, group, seq.length);
     int64_t place = count;
     for (; place > least && index_.PageOf(chain[place - 1], group) != kNoPage; --place) {
       list.pages[place - 1] = index_.PageOf(chain[place - 1], group);

@@ -7,6 +7,10 @@ namespace kvffi {
 
 // A layer that frees its old pages keeps enough of them to go back by this many tokens.
 inline constexpr int64_t kMarginTokens = 256;
+// It keeps whole chunks of a store, and enough for a hit to fall back to the start of a
+// bidirectional span that lies up to this many tokens before the margin.
+inline constexpr int64_t kStoreChunkTokens = 32;
+inline constexpr int64_t kMostSpanTokens = 2048;
 
 // At most one of the two is positive. With neither, a query sees back to the first token.
 struct Reach {
@@ -28,11 +32,10 @@ struct Reach {
   }
 
   // The tokens that a sequence of this length needs to go on, in whole tiles; and with the margin.
-  int64_t FirstNeeded(int64_t length) const {
-    return FirstSeen(length) / kTileTokens * kTileTokens;
-  }
+  int64_t FirstNeeded(int64_t length) const { return RoundDown(FirstSeen(length), kTileTokens); }
   int64_t FirstKept(int64_t length) const {
-    return FirstNeeded(length > kMarginTokens ? length - kMarginTokens : 0);
+    const int64_t shortest = length > kMarginTokens ? length - kMarginTokens : 0;
+    return RoundDown(FirstNeeded(RoundDown(shortest, kStoreChunkTokens)), kStoreChunkTokens);
   }
   // The least length that needs no token before `first`.
   int64_t LeastLengthFrom(int64_t first) const {

@@ -31,21 +31,29 @@ int64_t Paging::ShortestCut(const Sequence& seq) const {
   return least;
 }
 
-// Hits end at page edges, so the margin is counted back to one.
-int64_t Paging::FirstKeptPlace(int32_t group, int64_t length) const {
-  const int64_t shortest = std::max<int64_t>(0, length - kMarginTokens) / page_size_ * page_size_;
-  return reach(group).FirstNeeded(shortest) / page_size_;
+// A hit ends at the edge of a page, or of a store's chunk, and outside any span. The margin is
+// counted back to the nearest such length.
+int64_t Paging::FirstKeptPlace(const Sequence& seq, int32_t group, int64_t length) const {
+  const int64_t edge = std::max<int64_t>(0, length - kMarginTokens);
+  int64_t shortest = edge;
+  for (const int64_t unit : {page_size_, kStoreChunkTokens}) {
+    int64_t hit = RoundDown(edge, unit);
+    const int64_t least = hit - kMostSpanTokens;
+    while (hit >= least && seq.spans.IsInside(hit)) hit -= unit;
+    shortest = std::min(shortest, hit >= least ? hit : RoundDown(edge, unit));
+  }
+  return RoundDown(reach(group).FirstNeeded(shortest), kStoreChunkTokens) / page_size_;
 }
 
 bool Paging::IsAtCheckpoint(const Sequence& seq, int32_t group, int64_t place) const {
   return std::ranges::any_of(seq.checkpoints.all(), [&](int64_t length) {
-    return place >= FirstKeptPlace(group, length) && place < length / page_size_;
+    return place < length / page_size_ && place >= FirstKeptPlace(seq, group, length);
   });
 }
 
 int64_t Paging::MostKeptPages(int32_t group, int64_t length) const {
   const int64_t tokens = reach(group).window + int64_t{reach(group).chunk} + kMarginTokens;
-  const int64_t each = (tokens + kTileTokens) / page_size_ + 3;
+  const int64_t each = (tokens + kMostSpanTokens + 2 * kStoreChunkTokens) / page_size_ + 3;
   return std::min(length / page_size_, each * std::ssize(Checkpoints().all()));
 }
 
@@ -92,7 +100,7 @@ void Paging::FreeBehind(Sequence& seq) {
   for (int32_t group = 0; group < num_groups(); ++group) {
     if (!reach(group).limited()) continue;
     const int64_t length = std::min(seq.length, seq.pinned_length);
-    FreeBefore(seq, group, FirstKeptPlace(group, length) * page_size_, length);
+    FreeBefore(seq, group, FirstKeptPlace(seq, group, length) * page_size_, length);
     if (pool(group).num_idle() * page_size_ > kMostIdleTokens + page_size_) DiscardIdle(group);
   }
   edits_.Flush();
@@ -112,8 +120,8 @@ int64_t Paging::NearestCheckpoint(std::span<const EntryId> chain, int64_t count)
 }
 
 // An entry has one page at most in such a group, and does not depend on it.
-void Paging::PublishWindowPage(const Sequence& seq, int32_t group, int64_t place, EntryId entry) {
-  const PageList& list = seq.groups[group];
+void Paging::PublishWindowPage(Sequence& seq, int32_t group, int64_t place, EntryId entry) {
+  PageList& list = seq.groups[group];
   const bool held = place * page_size_ >= list.first;
   const PageId own = held ? list.pages[place] : FindKept(list, group, place);
   if (own == kNoPage) return;
@@ -131,6 +139,12 @@ void Paging::PublishWindowPage(const Sequence& seq, int32_t group, int64_t place
     const PageId copy = CopyPage(group, own, page_size_);
     index_.AddPage(entry, group, copy);
     ReleasePage(group, copy);
+  } else if (theirs != kNoPage && held && !IsPublished(group, own)) {
+    edits_.Flush();  // equal pages are shared, as in the other groups
+    if (store_.AreEqual(group, theirs, own)) {
+      pool.Hold(theirs);
+      ReleasePage(group, std::exchange(list.pages[place], theirs));
+    }
   }
   ReleasePage(group, own);
 }

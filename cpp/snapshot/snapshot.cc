@@ -238,6 +238,13 @@ void Load(CacheState& cache, SeqId id, SnapshotReader& reader) {
     loaded.late_window = identity.late_window = LayerWindowOf(reader);
   }
   const OpenSnapshot snapshot = {&reader, SnapshotHeader::Read(reader, identity)};
+  for (int64_t layer = 0; layer < lease.config().num_layers; ++layer) {
+    const int64_t first = snapshot.header.first(layer);
+    if (first <= snapshot.header.begin ||
+        first <= identity.ReachOf(layer).FirstNeeded(snapshot.header.end))
+      continue;
+    reader.Refuse("lacks tokens that layer ", layer, " needs, as a store's entry does");
+  }
   if (snapshot.header.tokens) loaded.tokens = *snapshot.header.tokens;
   loaded.salt = snapshot.header.salt;
   Append(lease, {&snapshot, 1}, loaded);

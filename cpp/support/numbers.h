@@ -21,6 +21,7 @@ KVFFI_INLINE constexpr int64_t ElementBytes(Dtype type) { return type == Dtype::
 
 KVFFI_INLINE constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 KVFFI_INLINE constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+KVFFI_INLINE constexpr int64_t RoundDown(int64_t a, int64_t b) { return a / b * b; }
 
 inline constexpr int64_t kNoLimit = INT64_MAX;
 

@@ -132,14 +132,17 @@ int64_t AvailablePages(Cache cache) {
       tvm_blocks::UsedPages(state.paging, state.sequences.List(/*with_hidden=*/true),
                             state.step ? state.step_memory.growths : std::span<Growth>());
   int64_t available = state.config.num_pages - cache->tvm().hidden_pages - used;
-  // A smaller window pool counts once it runs low, less the copies that shared pages may need.
+  // A window pool counts once it runs low; a smaller one less the copies that shared pages may
+  // need.
   for (int32_t group = 1; group < state.paging.num_groups(); ++group) {
     const PagePool& pool = state.paging.pool(group);
     const Reach reach = state.paging.reach(group);
     const int64_t reserve =
         WindowPagesInReserve(reach.window + reach.chunk, state.config.page_size, cache->tvm());
-    if (pool.num_pages() >= state.config.num_pages || pool.num_available() >= reserve) continue;
-    available = std::min(available, pool.num_available() - cache->tvm().max_sequences);
+    const bool is_smaller = pool.num_pages() < state.config.num_pages;
+    if (pool.num_available() >= reserve) continue;
+    available =
+        std::min(available, pool.num_available() - (is_smaller ? cache->tvm().max_sequences : 0));
   }
   return std::max<int64_t>(0, available);
 }

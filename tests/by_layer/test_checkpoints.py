@@ -130,3 +130,27 @@ def test_a_store_that_lost_an_entry_gives_a_shorter_hit(tmp_path, lost):
     entry = sorted(tmp_path.glob("*.kv"))[lost]
     entry.write_bytes(entry.read_bytes()[:-1]) if lost % 2 else entry.unlink()
     assert not 330 < model.prefill(1, prompt, prefixes) < 400
+
+
+@pytest.mark.parametrize("start", [600, 607, 615, 625])
+def test_a_hit_falls_back_to_before_an_image_at_the_documents_end(reuse, start):
+    model, document = Model(GEMMA), text(start + 258)
+    model.prefill(0, document + text(30, 1), spans=[(start, start + 256)], check=False)
+    model.decode(0, 600, at_once=10)
+    assert model.add(1, document + text(30, 2), reuse(model, 0)) > start - 32
+    model.step({1: [1]})
+
+
+@pytest.mark.parametrize("length", [865, 880, 895])
+def test_the_whole_margin_hits_at_any_alignment(reuse, length):
+    model = Model(GEMMA)
+    model.prefill(0, DOCUMENT[:length] + text(256, 1), check=False)
+    assert model.prefill(1, DOCUMENT[:length] + text(9, 2), reuse(model, 0)) > length - 32
+
+
+def test_equal_window_pages_are_shared_as_the_others_are():
+    model = Model([Layer(window=1024), Layer()], max_tokens=1200)
+    for seq in range(5):
+        model.add(seq), model.step({seq: DOCUMENT[:512]}, check=False)
+        model.cache.publish(seq, DOCUMENT)
+    model.step({0: [1], 4: [2]})

@@ -22,7 +22,7 @@ def test_a_window_pool_serves_a_far_longer_sequence(page_size):
     model.add(0)
     for seed in range(20):
         model.step({0: text(190, seed)}, check=seed % 6 == 0)
-        assert window_tokens(model) <= 40 + 256 + 16 + 3 * page_size
+        assert window_tokens(model) <= 40 + 320 + 3 * page_size
     assert model.cache.stats().used_pages == -(-3800 // page_size)
     with pytest.raises(kvffi.CacheFullError, match="window_tokens"):
         model.add(1), model.step({1: text(280), 0: text(200)})
@@ -100,7 +100,7 @@ def test_reading_and_writing_unlike_layers():
     other.cache.write(
         0, *([np.tile(np.from_dlpack(x), (4, 1, 1)) for x in side] for side in (k, v))
     )
-    with pytest.raises(ValueError, match="layer 0 has freed its tokens before 672"):
+    with pytest.raises(ValueError, match="layer 0 has freed its tokens before 640"):
         other.cache.read(0)
     np.testing.assert_array_equal(wide(other.cache.read(0, start=801)[1][2]), wide(v[2]))
     np.testing.assert_array_equal(wide(other.cache.read(0, end=200, layer=1)[0]), wide(k[1]))

@@ -61,7 +61,7 @@ def test_files_pass_from_kept_windows_to_freed_ones_but_not_back(tmp_path):
     freed.step({0: [1]})
     freed.cache.save(0, tmp_path / "file")
     kept = Model([Layer()] * 3, layer_windows=[40, None, 40], kv_dtype="q8")
-    with pytest.raises(kvffi.SnapshotError, match="layer 0 lacks its tokens before 1200"):
+    with pytest.raises(kvffi.SnapshotError, match="layer 0 lacks its tokens before 1152"):
         kept.cache.load(1, tmp_path / "file")
     assert kept.cache.stats().used_pages == 0
 
@@ -107,7 +107,7 @@ def test_inspect_shows_the_layers(tmp_path, capsys):
     cli.main(["inspect", "--json", str(tmp_path / "file")])
     found = json.loads(capsys.readouterr().out)
     assert found["metadata"]["layer.1.sink_logits"] == [1, -1]
-    assert found["metadata"]["layer_starts"] == [160, 0, 192]
+    assert found["metadata"]["layer_starts"] == [128, 0, 192]
     assert found["tensors"]["v.1"]["shape"] == [1, 500, 2, 20]
 
 
@@ -141,7 +141,7 @@ def test_a_sender_with_little_margin_and_a_receiver_that_keeps_all(tmp_path):
     transfer = kvffi.Transfer(tmp_path, manager=kvffi.KvCacheManager())
     sender.prefill(0, text(1000), check=False), sender.pop(0, 250)
     with (
-        pytest.raises(ValueError, match="cannot send a length of 100"),
+        pytest.raises(ValueError, match="cannot go back to a length of 100"),
         transfer.send(KEY, sender.real, 0, length=100),
     ):
         pass
@@ -182,3 +182,11 @@ def test_formats_of_other_systems_say_what_they_lack():
             config | {"kv_type": "F16", "max_block_num": 4, "anchor_num": 1},
         )
     assert np.array(cache.stats().used_pages) == 0
+
+
+def test_a_file_without_its_window_layers_is_refused(tmp_path):
+    model = Model(GEMMA)
+    model.prefill(0, text(64))
+    (tmp_path / "file").write_bytes(_snapshot.encode(model.real, 0, 0, 64, layers=[1]))
+    with pytest.raises(kvffi.SnapshotError, match="that layer 0 needs"):
+        model.cache.load(1, tmp_path / "file")

@@ -221,7 +221,8 @@ class History {
     paging_.SealAndSlide(live.seq, /*max_spares=*/Below(3));
     live.model.Slide();
     for (int32_t group = 0; group < paging_.num_groups(); ++group) {
-      const int64_t first = paging_.reach(group).FirstKept(live.seq.length - config_.page_size);
+      const int64_t first = paging_.reach(group).FirstKept(live.seq.length - config_.page_size -
+                                                           (has_spans_ ? kMostSpanTokens : 0));
       REQUIRE(live.model.window > 0 || !live.seq.tree.empty() ||
               live.seq.groups[group].first >= first - config_.page_size);
     }

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Mapping
 
-from .. import _snapshot
+from .. import _ffi, _snapshot
 from .._arrays import Array, from_bytes
 from .._numbers import integer
 from .._sequences import SequenceRef, describe, importance
@@ -56,6 +56,8 @@ class SequenceSender:
         # A window moves tokens as it slides, so such a sequence goes as one snapshot, at the end.
         self._as_snapshot = facts.has_window and not finish_when_due
         start = 0 if self._as_snapshot else start - start % facts.alignment
+        if start < length:  # before the link, which would end another hand-off
+            _ffi.get("kvffi._sequence.check_cut")(cache, sequence, length)
         content = "hand-off of a snapshot" if self._as_snapshot else "hand-off of layers"
         fields: dict[str, object] = {"content": content, "start": start, "length": length}
         identity = from_bytes(_snapshot.encode(cache, sequence, 0, 0))
