@@ -45,8 +45,10 @@ test-oldest:
 	$(MAKE) test VENV=.venv-oldest BUILD=build/oldest PINS="apache-tvm==0.26.0 numpy==2.2.5 tokenizers==0.22.0"
 
 # PyTorch stays out of .venv, because tvm_ffi imports it wherever it finds it, which is slow.
+TORCH_ARGS ?= tests/hugging_face tests/test_arrays.py tests/test_examples.py tests/test_docs.py -k "torch or hugging_face" -m "not slow"
 test-torch:
-	$(MAKE) test VENV=.venv-torch BUILD=build/torch PINS=torch==2.13.0 PYTEST_ARGS="-k torch"
+	KVFFI_TEST_TORCH=1 $(MAKE) test VENV=.venv-torch BUILD=build/torch EXTRAS=$(EXTRAS),transformers \
+		PINS="torch==2.13.0 peft $(TRANSFORMERS)" PYTEST_ARGS='$(TORCH_ARGS)'
 
 bench:
 	$(MAKE) build VENV=.venv-bench BUILD=build/bench EXTRAS=bench

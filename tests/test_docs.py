@@ -26,14 +26,24 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+def programs(name, needs_torch):
+    return [code for code in blocks(name, "python") if ("transformers" in code) == needs_torch]
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if programs(name, True)])
+def test_a_pages_python_for_torch_is_a_program(name):
+    pytest.importorskip("torch", reason="needs PyTorch; `make test-torch` installs it")
+    exec("\n".join(programs(name, True)), {})
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if programs(name, False)])
 def test_a_pages_python_is_a_program(name, tmp_path, monkeypatch, tiny_folder):  # noqa: F811
     monkeypatch.chdir(tmp_path)
     if name in MODELS:
         checkpoint = Checkpoint(tiny_folder)
         Path("model.so").symlink_to(compiled.library(checkpoint.config, *MODELS[name]))
         Path("weights").symlink_to(compiled.weights(checkpoint, MODELS[name][0]))
-    exec("\n".join(blocks(name, "python")), {})
+    exec("\n".join(programs(name, False)), {})
 
 
 def test_commands_parse():

@@ -13,6 +13,7 @@ CPP = ["support", "format", "paging", "backend", "cache", "snapshot", "transfer"
 PYTHON = {
     "stores": set(),
     "ktransformers": set(),
+    "transformers": {"stores"},
     "transfer": {"stores"},
     "disco": {"stores", "transfer"},
     "llm": {"stores", "transfer", "disco"},

@@ -147,6 +147,11 @@ thread_local TvmPool tvm_pool = TvmPool::kNotStarted;
 std::atomic<Pool*> own_pool = nullptr;  // never freed: its workers outlive static destructors
 std::atomic<bool> forked = false;
 
+// OpenMP's entry point, as GCC's runtime defines it and LLVM's and Intel's have it too.
+using OpenMpLaunch = void (*)(void (*task)(void*), void* context, unsigned threads, unsigned flags);
+std::atomic<OpenMpLaunch> openmp_launch = nullptr;
+thread_local int64_t torch_threads = 0;
+
 // No pool's threads exist in the child of a fork, and TVM's cannot be started again.
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
   forked = true;
@@ -195,10 +200,15 @@ int64_t OwnThreads() {
   return threads;
 }
 
+// Whether to leave other runtimes' threads alone.
+bool NeedsOwnPool() {
+  static const bool asked = RequestedThreads("KVFFI_NUM_THREADS") > 0;
+  return asked || forked;
+}
+
 // How many threads of TVM's pool to use from this thread, or 0 to use our own.
 int64_t TvmThreads() {
-  static const bool own = RequestedThreads("KVFFI_NUM_THREADS") > 0;
-  if (own || forked || tvm_pool != TvmPool::kRunning) return 0;
+  if (NeedsOwnPool() || tvm_pool != TvmPool::kRunning) return 0;
   static const auto* const size =
       new tvm::ffi::Function(tvm::ffi::Function::GetGlobalRequired("runtime.NumThreads"));
   static const int64_t most = ThreadsSetForTvm() > 0 ? INT64_MAX : CpuQuota().value_or(INT64_MAX);
@@ -225,11 +235,23 @@ void WatchTvmThreadPool() {
       "__TVMBackendParallelLaunch", reinterpret_cast<void*>(LaunchForModel)));
 }
 
+void BorrowTorchThreads(int64_t count) {
+  torch_threads = 0;
+  if (CheckRange("the number of threads", count, 0, 4096) == 0 || NeedsOwnPool()) return;
+  if (openmp_launch == nullptr) {
+    void* torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+    if (torch != nullptr)
+      openmp_launch = reinterpret_cast<OpenMpLaunch>(dlsym(torch, "GOMP_parallel"));
+  }
+  if (openmp_launch != nullptr) torch_threads = count;
+}
+
 OnThisThread::OnThisThread() : before_(std::exchange(inside_loop, true)) {}
 OnThisThread::~OnThisThread() { inside_loop = before_; }
 
 int64_t NumThreads() {
   if (inside_loop) return 1;
+  if (torch_threads > 0) return torch_threads;
   const int64_t threads = TvmThreads();
   return threads > 0 ? threads : OwnThreads();
 }
@@ -240,6 +262,11 @@ void RunInParallel(int64_t count, void (*body)(const void*, int64_t), const void
     return;
   }
   Loop loop(count, body, context);
+  if (torch_threads > 0) {  // all of them, since OpenMP ends those that a smaller team leaves out
+    const auto task = [](void* shared) { static_cast<Loop*>(shared)->Work(); };
+    openmp_launch.load()(task, &loop, static_cast<unsigned>(torch_threads), 0);
+    return loop.Rethrow();
+  }
   int64_t threads = 0;
   Pool* pool = nullptr;
   try {

@@ -12,6 +12,10 @@ int64_t NumThreads();
 // From now on, notices when a model that is loaded later starts TVM's pool. TVM must be loaded.
 void WatchTvmThreadPool();
 
+// Until it is called with 0, this thread's loops run on that many of PyTorch's OpenMP threads, if
+// it has any. Those spin between its operations, as TVM's do.
+void BorrowTorchThreads(int64_t count);
+
 // While it lives, this thread's loops wake no other. For small work between waits, after each piece
 // of which TVM's workers would spin on cores that someone else could use.
 class OnThisThread {

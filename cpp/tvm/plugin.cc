@@ -72,6 +72,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
   GlobalDef()
       .def("kvffi.register_with_tvm", RegisterWithTvm)
       .def("kvffi.build_info", BuildInfo)
+      .def("kvffi._borrow_torch_threads", BorrowTorchThreads)
       .def("kvffi._usable_cores", UsableCores)
       .def("kvffi._before_python_exits", BeforePythonExits)
       .def("kvffi._choose_isa", [](const std::string& name) { ChooseKernels(name); });

@@ -13,7 +13,7 @@ from .request_cache import KvCacheManager, ManagerStats, PrefixKey, RequestKey
 from .settings import Layer, Retrieval, Rope
 
 if TYPE_CHECKING:
-    from . import disco, ktransformers
+    from . import disco, ktransformers, transformers
     from .stores import PrefixStats, PrefixStore, Store, StoreError, open_store
     from .transfer import Transfer
 
@@ -43,6 +43,7 @@ __all__ = [
     "ktransformers",
     "merge_attention",
     "open_store",
+    "transformers",
     "uninstall",
     "vllm",
 ]
@@ -51,6 +52,7 @@ __all__ = [
 _LAZY = {
     "disco": "disco",
     "ktransformers": "ktransformers",
+    "transformers": "transformers",
     "Transfer": "transfer",
     **dict.fromkeys(["PrefixStats", "PrefixStore", "Store", "StoreError", "open_store"], "stores"),
 }

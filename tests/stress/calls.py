@@ -334,6 +334,7 @@ OTHERS = {
     "_builtin.kv_cache_disagg_prepare_recv": lambda w: (w.attached(), 1, 20),
     "_builtin.kv_cache_disagg_mark_send": World.invited,
     "_bytes_per_token": lambda w: (2, 2, 32, "q8", "q4"),
+    "_borrow_torch_threads": lambda w: (0,),
     "_choose_isa": lambda w: (str(get("kvffi.build_info")()["isa"]),),
     "cache.device": lambda w: (w.cache,),
     "_copy_to": lambda w: (Free(w.q), CPU),

@@ -1,0 +1,46 @@
+"""Runs a Hugging Face transformers model on kvffi's cache."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from ..settings import Retrieval, StorageType
+
+if TYPE_CHECKING:
+    from ..stores import Store
+    from ..stores._locations import Location
+    from ._attachment import Attachment
+
+__all__ = ["attach"]
+
+
+def attach(
+    model: Any,
+    *,
+    max_tokens: int = 65536,
+    kv_dtype: StorageType = None,
+    retrieval: Retrieval | None = None,
+    store: Store | Location | None = None,
+    salt: str = "",
+    window_tokens: int | None = None,
+) -> Attachment:
+    """From now on, `model` attends through a `kvffi.PagedKVCache`, and reuses shared prefixes.
+
+    That lasts until the result's `detach()`, or to the end of its `with` block. The model first
+    runs on a few tokens, to find its layers. One that kvffi cannot compute exactly raises
+    `ValueError`, and is left as it was.
+
+    Args:
+        max_tokens: The size of the pool, as for `PagedKVCache`. So are `kv_dtype`, `retrieval` and
+            `window_tokens`.
+        store: Keeps prefixes for other processes too: what `PrefixStore` takes.
+        salt: Only calls with the same salt share prefixes. A call's `cache_salt=` replaces it.
+    """
+    for name in ("torch", "transformers"):
+        if find_spec(name) is None:
+            raise ImportError(f'attach needs {name}; run `pip install "kvffi[transformers]"`')
+    from ._attachment import Attachment
+
+    options = {"kv_dtype": kv_dtype, "retrieval": retrieval, "window_tokens": window_tokens}
+    return Attachment(model, {"max_tokens": max_tokens, **options}, store, salt)

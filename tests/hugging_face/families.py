@@ -1,0 +1,153 @@
+"""Tiny random models of any family of transformers, and their comparison with eager attention."""
+
+import copy
+import inspect
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import kvffi
+
+ALL = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters
+    else "past_key_values"
+)
+VOCABULARY, LAYERS = 200, 4
+# Each size under all the names that families have for it.
+SIZES = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab",
+    64: "hidden_size d_model n_embd n_embed embed_dim word_embed_proj_dim embedding_size emb_dim",
+    48: "intermediate_size ffn_dim n_inner d_ff dff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim "
+    "moe_intermediate_size shared_expert_intermediate_size intermediate_size_mlp shared_intermediate_size "
+    "expert_ffn_hidden_size dense_intermediate_size moe_shared_expert_intermediate_size",
+    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
+    "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
+    "num_local_experts num_experts n_routed_experts moe_num_experts",
+    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k num_kv_shared_layers",
+    1: "n_group topk_group first_k_dense_replace",
+    16: "head_dim v_head_dim kv_lora_rank q_lora_rank hidden_size_per_layer_input",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    32: "global_head_dim",
+    20: "sliding_window attention_chunk_size",
+    512: "max_position_embeddings n_positions",
+}
+# What else it takes for a family to run at those sizes.
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+SPECIAL = {
+    "CohereCompassTextConfig": {"rope_parameters": {"full_attention": PLAIN_ROPE}},
+    "DbrxAttentionConfig": {"rope_theta": 1e4, "clip_qkv": 8.0},
+    "DoryConfig": {
+        "n_input_layers": 2,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 2,
+        "num_hidden_layers": 6,
+        "layer_types": [
+            "sliding_attention",
+            "mlp",
+            "full_attention",
+            "mlp",
+            "sliding_attention",
+            "mlp",
+        ],
+    },
+    "Dots1Config": {"n_shared_experts": 1},
+    "Dots3NoteVisionConfig": {"adapter_in_dim": 64, "adapter_out_dim": 64},
+    "Kolibri1_1Config": {
+        "index_num_heads": 2,
+        "index_layers": [],
+        "kv_source_layers": [0, 1, 2, 3],
+    },
+    "SiglipVisionConfig": {"image_size": 32},
+    "XmodConfig": {"default_language": "en_XX"},
+}
+
+
+def tiny_config(kind, **changes):
+    usual = kind()
+    fields = {*vars(usual), *inspect.signature(kind.__init__).parameters}
+    settings = {
+        name: size for size, names in SIZES.items() for name in names.split() if name in fields
+    }
+    for name in ("sliding_window", "attention_chunk_size", "num_kv_shared_layers", "rotary_dim"):
+        if not vars(usual).get(name):
+            settings.pop(name, None)
+    if vars(usual).get("kv_lora_rank"):
+        settings |= {
+            "num_key_value_heads": 4,
+            **({"head_dim": 8} if "head_dim" in settings else {}),
+        }
+    for name, value in vars(usual).items():
+        if name.endswith(("token_id", "token_index")) and value is not None:
+            settings[name] = (
+                0 if name.startswith("pad") else 1 if name[:3] in ("bos", "eos") else VOCABULARY - 1
+            )
+        elif name.endswith("layer_types") and value:
+            kinds = sorted(set(value), reverse=True)
+            settings[name] = (kinds * LAYERS)[:LAYERS]
+        elif isinstance(value, transformers.PreTrainedConfig):
+            settings[name] = tiny_config(type(value)).to_dict()
+    settings |= SPECIAL.get(kind.__name__, {})
+    if "is_decoder" in fields:
+        settings["is_decoder"] = True
+    return kind(**settings | changes)
+
+
+def tiny(family, seed=0, auto=transformers.AutoModelForCausalLM, **changes):
+    """Its attention is far from uniform, and it never stops of itself."""
+    config = tiny_config(transformers.CONFIG_MAPPING[family], **changes)
+    with torch.device("meta"):
+        size = auto.from_config(copy.deepcopy(config), attn_implementation="eager").num_parameters()
+    assert size < 1e8, f"{size} parameters"
+    torch.manual_seed(seed)
+    model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.ndim > 1:
+                weight.normal_(0, 1.5 / weight.shape[-1] ** 0.5)
+            elif "sink" in name:
+                weight.normal_(1, 1)
+    model.generation_config.update(eos_token_id=None, pad_token_id=0)
+    return model
+
+
+def prompts(*lengths, seed=0):
+    """Left-padded rows that all start with the same tokens."""
+    text = torch.randint(
+        3, VOCABULARY - 3, (max(lengths),), generator=torch.Generator().manual_seed(seed)
+    )
+    ids, mask = torch.zeros((2, len(lengths), len(text)), dtype=torch.long)
+    for row, length in enumerate(lengths):
+        ids[row, -length:], mask[row, -length:] = text[:length], 1
+        ids[row, -1] = 3 + row
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def generate(model, inputs, **options):
+    options = {
+        "max_new_tokens": 6,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+        **options,
+    }
+    torch.manual_seed(0)
+    result = model.generate(**inputs, **options)
+    return result.sequences, torch.stack(result.logits)
+
+
+def assert_same(ours, theirs):
+    assert ours[0].tolist() == theirs[0].tolist()
+    torch.testing.assert_close(ours[1], theirs[1], rtol=1e-3, atol=1e-3)
+
+
+def compare(model):
+    """With padding and beams, on a first call and on ones that hit. Returns the tokens reused."""
+    calls = [(prompts(70, 40), {}), (prompts(90, 50, 9), {"num_beams": 2}), (prompts(75), {})]
+    expected = [generate(model, inputs, **options) for inputs, options in calls]
+    with kvffi.transformers.attach(model) as attached:
+        for (inputs, options), theirs in zip(calls, expected, strict=True):
+            assert_same(generate(model, inputs, **options), theirs)
+        assert attached.cache.stats().sequences == 0
+        return attached.cache.stats().reused_tokens
