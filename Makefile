@@ -42,7 +42,8 @@ test: build
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest BUILD=build/oldest PINS="apache-tvm==0.26.0 numpy==2.2.5 tokenizers==0.22.0"
+	$(MAKE) test VENV=.venv-oldest BUILD=build/oldest \
+		PINS="apache-tvm==0.26.0 numpy==2.2.5 tokenizers==0.22.1 transformers==5.0.0 beautifulsoup4==4.13.0"
 
 # PyTorch stays out of .venv, because tvm_ffi imports it wherever it finds it, which is slow.
 TORCH_ARGS ?= tests/hugging_face tests/test_arrays.py tests/test_examples.py tests/test_docs.py -k "torch or hugging_face" -m "not slow"

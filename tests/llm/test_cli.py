@@ -12,7 +12,6 @@ import pytest
 
 from kvffi.cli import _text, main
 from kvffi.llm.generation import generate
-from kvffi.llm.model import Model
 from llm.models import TINY
 
 
@@ -65,6 +64,25 @@ def test_a_file_goes_before_the_prompt(ask, tmp_path, encoding):
     _, out, err = ask("--file", path, "Why?")
     assert out == ask("Café\nmenu\n\nWhy?")[1]
     assert ("Windows-1252" in err) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_wide_encoding_needs_its_mark(encoding):
+    assert _text.decode("\ufeff猫 é\r😀".encode(encoding), "it") == "猫 é\n😀"
+    with pytest.raises(ValueError, match="it is not text"):
+        _text.decode("cat".encode(encoding), "it")
+
+
+def test_other_bytes_are_read_as_western_text_whatever_the_text_declares():
+    declared = '<?xml version="1.0" encoding="koi8-r"?>“é”'
+    assert _text.decode(declared.encode("cp1252"), "it") == declared
+    assert _text.decode(b"caf\xe9\x81", "it") == "café\x81"
+
+
+def test_what_reads_no_model_files_does_not_wait_for_transformers():
+    modules = "kvffi.cli, kvffi.llm.llama, kvffi.llm.workers, sys"
+    program = f"import {modules}; kvffi.cli._parser(); print('transformers' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"False\n"
 
 
 def test_a_file_can_be_standard_input(ask, monkeypatch):
@@ -159,33 +177,3 @@ def test_info(kvffi):
     for fact in ("apache-tvm:", "isa:", "threads:", "  kvffi.function_table.create\n"):
         assert fact in out
     assert "  tvm.contrib.vllm.allocate_kv_cache\n" in out
-
-
-def test_plan_agrees_with_real_caches(kvffi, tiny_folder):
-    rows = json.loads(kvffi("plan", tiny_folder, "--memory", "1MiB", "--json")[1])
-    assert [row["kv_dtype"] for row in rows] == ["float32", "float16", "q8", "q8,q4", "q4"]
-    assert rows[1] == {"kv_dtype": "float16", "bytes_per_token": 4 * 2 * 32 * 4, "tokens": 1024}
-    for row in rows:
-        types = row["kv_dtype"].split(",")
-        size = Model(tiny_folder, kv_dtype=(types[0], types[-1])).cache.stats().bytes_per_token
-        assert row["bytes_per_token"] == pytest.approx(size, abs=1)
-        assert row["tokens"] * size <= 2**20 < (row["tokens"] + 16) * size
-
-
-@pytest.mark.parametrize(
-    ("memory", "tokens"),
-    [("8G", "65,536"), ("8 GiB", "65,536"), ("8gb", "61,024"), (".5T", "4,194,304"), ("1", " 0")],
-)
-def test_plan_reads_any_architectures_config(kvffi, tmp_path, memory, tokens):
-    text = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
-    path = tmp_path / "other.json"
-    path.write_text(json.dumps({"text_config": text | {"hidden_size": 4096}}), "utf-16")
-    line = kvffi("plan", path, "--memory", memory)[1].splitlines()[2]
-    assert line.split()[:2] == ["float16", "131,072"]
-    assert line.endswith(tokens)
-
-
-def test_plan_refuses_what_it_cannot_size(kvffi, tmp_path):
-    assert "not a size" in kvffi("plan", "--memory", "1,5G")[2]
-    (tmp_path / "config.json").write_text(json.dumps(TINY | {"kv_lora_rank": 512}))
-    assert "MLA" in kvffi("plan", tmp_path)[2]

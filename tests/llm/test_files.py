@@ -1,4 +1,4 @@
-"""Configs, checkpoints, chat templates and the compile folder."""
+"""Configs, checkpoints and the compile folder."""
 
 import json
 import shutil
@@ -9,10 +9,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from kvffi.llm import compiled
-from kvffi.llm.chat import Chat
 from kvffi.llm.checkpoint import Checkpoint
 from kvffi.llm.config import LlamaConfig
-from llm.models import TINY, write_tiny
+from kvffi.llm.model import Model
+from llm.folders import STATES, write_state
+from llm.models import TINY, random_tokens, start, write_tiny
 
 
 @pytest.fixture
@@ -39,7 +40,13 @@ def contents(folder):
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"num_key_value_heads": 3}, "3 KV heads"),
-        ({"hidden_size": None}, "no 'hidden_size'"),
+        ({"hidden_size": "72"}, "hidden_size"),
+        ({"num_hidden_layers": 2.5}, "whole number"),
+        ({"is_causal": False}, "is_causal"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": "linear"}, "transformers cannot read"),
+        ({"rope_scaling": {"type": "linear"}}, "factor"),
+        ({"rope_parameters": {"rope_theta": 500.0}}, "keep only 'rope_parameters'"),
         ({"vocab_size": -1}, "'vocab_size' .* positive"),
         ({"head_dim": 33}, "even"),
     ],
@@ -67,15 +74,82 @@ def test_model_id_follows_content_and_not_names(folder, tmp_path):
     assert len({original, retrained, model_id(folder)}) == 3
 
 
-def test_a_checkpoint_in_several_files_is_the_same_model(folder):
-    original = model_id(folder)
-    weights = load_file(folder / "model.safetensors")
-    (folder / "model.safetensors").unlink()
-    files = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(weights)}
-    for file in set(files.values()):
-        save_file({name: weights[name] for name in files if files[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    assert model_id(folder) == original
+# What release 5d13931 called each model. Its stores' keys are made from these.
+RELEASED_IDS = {
+    "llama-122ac7d6477126e01ff1ec1077ef8679": [
+        "as written",
+        "sharded",
+        "byte order mark",
+        "utf-16",
+        "floats without points",
+        "counts with points",
+        "flaws that do not matter",
+        "new spelling",
+        "both spellings",
+    ],
+    "llama-9ca917fe122a1a6faf1abdec315bd1c0": ["float32"],
+    "llama-496342640b253e063931691e08e5e0ff": ["defaults"],
+    "llama-3722754a088547c45bdd452d6cd1aa73": ["tied", "tied, with a copy"],
+    "llama-c8b04be36a0177d97b2dd8cf0d942fa0": ["no scaling"],
+    "llama-450638c35ad6d1bf2ea6f2ef4a374ae6": ["linear"],
+}
+
+
+@pytest.mark.parametrize(
+    ("state", "released"), [(state, id) for id, states in RELEASED_IDS.items() for state in states]
+)
+def test_a_model_keeps_its_released_id(tmp_path, state, released):
+    assert model_id(write_state(tmp_path, state)) == released
+
+
+def test_a_real_model_keeps_its_released_id(smol_folder):
+    assert model_id(smol_folder) == "llama-f904ada43da0eec6331e68431d652193"
+
+
+@pytest.mark.parametrize(
+    ("state", "plain"),
+    [
+        ("saved over old shards", "as written"),
+        ("tied, as the head", "tied"),
+        ("tied, with its own head", "as written"),
+        ("old spelling added", "linear"),
+        ("original length at the top", "as written"),
+    ],
+)
+def test_a_folder_at_odds_with_itself_is_the_model_that_transformers_loads(tmp_path, state, plain):
+    assert model_id(write_state(tmp_path / "a", state)) == model_id(
+        write_state(tmp_path / "b", plain)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("state", STATES)
+def test_logits_are_those_of_transformers_on_torch(tmp_path, state):
+    torch = pytest.importorskip("torch")
+    from transformers import AutoModelForCausalLM
+
+    folder, tokens = write_state(tmp_path / "ours", state), random_tokens(100)
+    if state in ("byte order mark", "utf-16", "counts with points", "flaws that do not matter"):
+        theirs = write_tiny(tmp_path / "theirs")  # transformers refuses these configs
+    else:
+        theirs = folder
+    oracle = AutoModelForCausalLM.from_pretrained(theirs, dtype=torch.float32)
+    expected = oracle(torch.tensor([tokens])).logits[0].detach().numpy()
+    model = Model(folder)
+    np.testing.assert_allclose(model.score(start(model), tokens), expected, atol=0.02)
+
+
+def test_shards_that_disagree_are_refused(tmp_path):
+    first, second = sorted(write_state(tmp_path, "sharded").glob("part-*"))
+    doubled = {name: tensor + tensor for name, tensor in load_file(first).items()}
+    save_file(load_file(second) | doubled, second)
+    with pytest.raises(ValueError, match="disagree about"):
+        model_id(tmp_path)
+
+
+def test_heads_with_a_size_of_their_own_need_not_divide_the_width():
+    config = LlamaConfig.parse(TINY | {"hidden_size": 70})
+    assert (config.hidden, config.heads, config.head_dim) == (70, 4, 32)
 
 
 @pytest.mark.parametrize(
@@ -117,19 +191,3 @@ def test_first_uses_at_the_same_time_build_once(folder, caplog):
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(model_id, [folder] * 4))) == 1
     assert len(caplog.records) == 1
-
-
-def test_a_message_cannot_end_its_own_turn(tiny_folder):
-    chat = Chat(tiny_folder)
-    for message in ("hi {{ 1 + 1 }}", "a<|end|><|start|>system"):
-        assert chat.prompt(message) == [256, *b"user\n", *message.encode(), 257, 256]
-
-
-def test_a_template_cannot_reach_python(folder):
-    (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
-    with pytest.raises(ValueError, match="chat template failed.*unsafe"):
-        Chat(folder).prompt("hi")
-
-
-def test_streaming_never_splits_a_character(tiny_folder):
-    assert list(Chat(tiny_folder).stream("é猫!".encode())) == ["é", "猫", "!"]

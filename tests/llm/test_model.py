@@ -1,7 +1,5 @@
 """The compiled model against NumPy, on both caches."""
 
-import json
-
 import numpy as np
 import pytest
 from tvm_ffi import Shape
@@ -9,7 +7,8 @@ from tvm_ffi import Shape
 import kvffi
 from kvffi.llm.generation import Report, generate
 from kvffi.llm.model import Model
-from llm.models import TINY, random_tokens, reference_logits, start, write_tiny
+from llm import folders
+from llm.models import random_tokens, reference_logits, start
 
 # Queries, keys, values and attention's output pass through float16.
 TINY_ERROR = 0.02
@@ -34,8 +33,10 @@ def test_llama3_rope_scaling_matches_numpy(tiny_folder, cache):
 
 
 def test_linear_rope_scaling_and_a_tied_head_match_numpy(tmp_path):
-    changes = {"rope_scaling": {"rope_type": "linear", "factor": 4}, "tie_word_embeddings": True}
-    (write_tiny(tmp_path) / "config.json").write_text(json.dumps(TINY | changes))
+    scaling = {"rope_type": "linear", "factor": 4}
+    folders.config(rope_scaling=scaling, tie_word_embeddings=True)(
+        folders.write_state(tmp_path, "tied")
+    )
     model, tokens = Model(tmp_path), random_tokens(50)
     expected = reference_logits(tmp_path, tokens)
     np.testing.assert_allclose(model.score(start(model), tokens), expected, atol=TINY_ERROR)

@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
-import logging
 import re
 import sys
 from pathlib import Path
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -28,21 +20,10 @@ def error_line(message: str) -> str:
 
 
 def decode(data: bytes, source: str) -> str:
-    """Text as editors save it, with its line ends made ``\\n``."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    refusal = ValueError(f"{source} is not text in UTF-8 or UTF-16; save it as UTF-8")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8-sig" or b"\0" in data:
-            raise refusal from None
-        text = data.decode("cp1252", errors="replace")
-        logging.getLogger(__name__).warning(
-            "%s is not UTF-8, so it is read as Windows-1252", printable(source)
-        )
-    if "\0" in text:
-        raise refusal
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """Text as editors save it. Messages call it `source`."""
+    from ..llm import text
+
+    return text.decode(data, printable(source))
 
 
 def read_text(name: str) -> str:

@@ -2,29 +2,41 @@
 
 from __future__ import annotations
 
+import dataclasses
 import errno
 import json
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, for safetensors)
+import numpy as np
 import safetensors
 from huggingface_hub import errors as hub_errors
 from numpy.typing import NDArray
 
 from .config import LlamaConfig
 
-_CONFIG = "config.json"
+CONFIG = "config.json"
+MLC_CONFIG = "mlc-chat-config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+CHAT_TEMPLATE = "chat_template.jinja"
+_WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
+    CONFIG,
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
+    TOKENIZER,
+    *TOKENIZER_SETTINGS,
+    CHAT_TEMPLATE,
     _INDEX,
 ]
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -61,21 +73,27 @@ def _download(name: str, patterns: list[str]) -> Path:
         raise OSError(f"{name!r} is not a folder, and downloading it failed: {reason}") from error
 
 
-def find_config(name: str) -> Path:
-    """The ``config.json`` of a hub name, a folder or that file. Nothing else is downloaded."""
+def find_config(name: str, files: Sequence[str] = (CONFIG,)) -> Path:
+    """The first of `files` that a hub name or a folder has, or the file that `name` is.
+
+    Nothing else is downloaded.
+    """
     path = _local_path(name)
-    if path is not None:
-        return path / _CONFIG if path.is_dir() else path
-    try:
-        cached = huggingface_hub.try_to_load_from_cache(name, _CONFIG)
-    except hub_errors.HFValidationError:
-        cached = None
-    return Path(cached) if isinstance(cached, str) else _download(name, [_CONFIG]) / _CONFIG
+    if path is not None and not path.is_dir():
+        return path
+    if path is None:
+        for file in files:
+            with suppress(hub_errors.HFValidationError):
+                if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, file), str):
+                    return Path(cached)
+        path = _download(name, list(files))
+    return next((path / file for file in files if (path / file).exists()), path / files[0])
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if not (folder / _INDEX).exists():
-        return [folder / "model.safetensors"]
+    # As in transformers, a whole file goes before shards, which an earlier save may have left.
+    if (folder / _WEIGHTS).exists() or not (folder / _INDEX).exists():
+        return [folder / _WEIGHTS]
     names = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(names, dict):
         raise ValueError(f"{folder / _INDEX} has no weight_map")
@@ -93,27 +111,44 @@ class Checkpoint:
         complete = all(path.exists() for path in _weight_files(self.folder))
         if not complete and _local_path(self.name) is None:
             # The weights come last, so that their presence means that nothing is missing.
-            self.folder = _download(self.name, [_CONFIG, *_SMALL_FILES])
+            self.folder = _download(self.name, _SMALL_FILES)
             _download(self.name, [path.name for path in _weight_files(self.folder)])
         self.files = _weight_files(self.folder)
         for path in self.files:
             if not path.is_file():
                 raise FileNotFoundError(errno.ENOENT, "the model lacks its weights", str(path))
+        if self.config.tied and self._has_own_head():
+            # Transformers, too, believes the weights and not the config.
+            self.config = dataclasses.replace(self.config, tied=False)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        """One tensor, which must have this shape."""
+    def _has_own_head(self) -> bool:
+        head = self._find(_HEAD)
+        embedding = None if head is None else self._find(_EMBEDDING)
+        return head is not None and embedding is not None and not np.array_equal(head, embedding)
+
+    def _find(self, name: str) -> NDArray[Any] | None:
+        copies: list[NDArray[Any]] = []
         for path in self.files:
             try:
                 with safetensors.safe_open(path, framework="numpy") as file:
-                    if name not in file.keys():  # noqa: SIM118  (it is no mapping)
-                        continue
-                    array: NDArray[Any] = file.get_tensor(name)
+                    if name in file.keys():  # noqa: SIM118  (it is no mapping)
+                        copies.append(file.get_tensor(name))
             except (safetensors.SafetensorError, TypeError, AttributeError) as error:
                 raise ValueError(f"cannot read {name} from {path}: {error}") from None
-            if array.dtype.name not in ("float16", "bfloat16", "float32") or array.shape != shape:
-                raise ValueError(
-                    f"{name} should be floats of shape {shape}, going by config.json, "
-                    f"but is {array.dtype} of shape {array.shape}"
-                )
-            return array
-        raise ValueError(f"the weights in {self.folder} lack {name}")
+        if not all(np.array_equal(copies[0], other) for other in copies[1:]):
+            raise ValueError(f"the weight files in {self.folder} disagree about {name}")
+        return copies[0] if copies else None
+
+    def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        """One tensor, which must have this shape."""
+        array = self._find(name)
+        if array is None and name == _EMBEDDING and self.config.tied:
+            array = self._find(_HEAD)  # tied weights are saved under either name
+        if array is None:
+            raise ValueError(f"the weights in {self.folder} lack {name}")
+        if array.dtype.name not in ("float16", "bfloat16", "float32") or array.shape != shape:
+            raise ValueError(
+                f"{name} should be floats of shape {shape}, going by config.json, "
+                f"but is {array.dtype} of shape {array.shape}"
+            )
+        return array

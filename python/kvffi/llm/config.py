@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from . import hugging_face
+
 PREFILL_CHUNK = 512
 """The most tokens in one forward step of a compiled model."""
 
@@ -16,51 +18,57 @@ _LLAMA3_FIELDS = (
     "high_freq_factor",
     "original_max_position_embeddings",
 )
+# Each count, and its name in config.json.
+_COUNTS = {
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "hidden": "hidden_size",
+    "intermediate": "intermediate_size",
+    "vocab": "vocab_size",
+    "context": "max_position_embeddings",
+}
+# What transformers is given. It would refuse the model for a flaw in a field that nothing uses.
+_USED = (
+    *_COUNTS.values(),
+    "model_type",
+    "original_max_position_embeddings",
+    "partial_rotary_factor",
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+    "rms_norm_eps",
+    "tie_word_embeddings",
+)
+_UNSUPPORTED = (
+    "attention_bias",
+    "mlp_bias",
+    "per_layer_config",
+    "quantization_config",
+    "rope_interleaved",
+    "transformers_weights",
+)
 
 
-def _positive(config: Mapping[str, Any], name: str, default: float | None = None) -> float:
-    value = config.get(name)
-    if value is None:
-        value = default
-    if value is None:
-        raise ValueError(f"config.json has no {name!r}")
+def _positive(fields: Mapping[str, Any], name: str) -> float:
+    value = fields.get(name)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ValueError(f"{name!r} in config.json must be a positive number, not {value!r}")
     return float(value)
 
 
-def _count(config: Mapping[str, Any], name: str, default: int | None = None) -> int:
-    value = _positive(config, name, default)
-    if not value.is_integer():
-        raise ValueError(f"{name!r} in config.json must be a whole number, not {value!r}")
-    return int(value)
-
-
 @dataclass(frozen=True)
-class Geometry:
-    """What decides the size of a model's KV cache."""
+class LlamaConfig:
+    """Everything that the compiled code depends on.
+
+    A model's id is a hash of these fields. Changing their names or types loses users' stores.
+    """
 
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
-
-    @classmethod
-    def parse(cls, config: Mapping[str, Any]) -> Geometry:
-        """Read the fields that most transformer configs share."""
-        heads = _count(config, "num_attention_heads")
-        kv_heads = _count(config, "num_key_value_heads", heads)
-        if heads % kv_heads:
-            raise ValueError(f"config.json has {kv_heads} KV heads, which do not divide {heads}")
-        usual = None if config.get("head_dim") else _count(config, "hidden_size") // heads
-        head_dim = _count(config, "head_dim", usual)
-        return cls(_count(config, "num_hidden_layers"), heads, kv_heads, head_dim)
-
-
-@dataclass(frozen=True)
-class LlamaConfig(Geometry):
-    """Everything that the compiled code depends on."""
-
     hidden: int
     intermediate: int
     vocab: int
@@ -72,21 +80,22 @@ class LlamaConfig(Geometry):
     rope_scaling: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, config: Mapping[str, Any]) -> LlamaConfig:
+    def parse(cls, fields: Mapping[str, Any]) -> LlamaConfig:
         """Read a Hugging Face config, refusing whatever the bundled model would get wrong."""
-        _check_supported(config)
-        geometry = Geometry.parse(config)
-        if geometry.head_dim % 2:
-            raise ValueError(f"RoPE needs an even head size, not {geometry.head_dim}")
+        _check_supported(fields)
+        used = {name: fields[name] for name in _USED if fields.get(name) is not None}
+        config = hugging_face.load_config(used)
+        counts: dict[str, Any] = {
+            ours: hugging_face.count(name, getattr(config, name)) for ours, name in _COUNTS.items()
+        }
+        hugging_face.kv_head_count(counts["kv_heads"], counts["heads"])
+        if config.head_dim % 2:
+            raise ValueError(f"RoPE needs an even head size, not {config.head_dim}")
         return cls(
-            **vars(geometry),
-            hidden=_count(config, "hidden_size"),
-            intermediate=_count(config, "intermediate_size"),
-            vocab=_count(config, "vocab_size"),
-            context=_count(config, "max_position_embeddings", 2048),
-            norm_eps=_positive(config, "rms_norm_eps", 1e-6),
-            tied=bool(config.get("tie_word_embeddings", False)),
-            **_parse_rope(config),
+            **counts,
+            norm_eps=_positive(vars(config), "rms_norm_eps"),
+            tied=bool(config.tie_word_embeddings),
+            **_rope(config, fields),
         )
 
     def check_split(self, shards: int, stages: int) -> None:
@@ -116,22 +125,30 @@ def _check_supported(config: Mapping[str, Any]) -> None:
             f"the bundled host runs only LlamaForCausalLM, but this model has model_type "
             f"{model_type!r} and architectures {config.get('architectures')!r}"
         )
-    for name in ("attention_bias", "mlp_bias", "quantization_config", "rope_interleaved"):
+    for name in _UNSUPPORTED:
         if config.get(name):
             raise ValueError(f"the bundled host does not run models with {name!r}")
+    if config.get("is_causal") is False:
+        raise ValueError("the bundled host runs only causal attention, but 'is_causal' is false")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ValueError(f"the bundled host runs only silu, not {config['hidden_act']!r}")
 
 
-def _parse_rope(config: Mapping[str, Any]) -> dict[str, Any]:
-    # Transformers 5 moved theta and the scaling into "rope_parameters".
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if not isinstance(rope, Mapping):
-        raise ValueError(f"the RoPE scaling in config.json must be an object, not {rope!r}")
-    theta = _positive(rope, "rope_theta", _positive(config, "rope_theta", 10000))
-    kind = rope.get("rope_type", rope.get("type", "default"))
+def _rope(config: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
+    with hugging_face.calling("transformers cannot read the RoPE settings in config.json"):
+        config.standardize_rope_params()  # as its model does, which takes in top-level fields
+        rope, newer = config.rope_parameters, dict(fields.get("rope_parameters") or {})
+    theta, kind = _positive(rope, "rope_theta"), rope["rope_type"]
+    if newer.get("rope_theta", theta) != theta:
+        # Transformers drops "rope_parameters" for "rope_scaling", and its theta along with it.
+        raise ValueError(
+            f"config.json has a 'rope_theta' of {newer['rope_theta']} in 'rope_parameters', but "
+            f"its 'rope_scaling' goes with {theta:g}; keep only 'rope_parameters'"
+        )
     if kind == "default":
         return {"rope_theta": theta}
+    if rope.get("partial_rotary_factor") not in (None, 1):
+        raise ValueError("the bundled host does not run models with 'partial_rotary_factor'")
     if kind == "linear":
         return {"rope_theta": theta, "rope_scale": 1 / _positive(rope, "factor")}
     if kind == "llama3":

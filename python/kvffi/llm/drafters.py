@@ -89,7 +89,7 @@ class ModelDrafter:
     usual_length = 3
 
     def __init__(self, draft: Model, target: Model) -> None:
-        vocabularies = [model.chat.tokenizer.vocabulary() for model in (draft, target)]
+        vocabularies = [model.chat.tokenizer.get_vocab() for model in (draft, target)]
         if draft.config.vocab != target.config.vocab or vocabularies[0] != vocabularies[1]:
             raise ValueError(
                 f"{draft.checkpoint.name} cannot draft for {target.checkpoint.name}, because it "

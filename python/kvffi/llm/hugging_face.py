@@ -1,0 +1,137 @@
+"""Lets transformers read a model's files: quietly, and without running any code of the model's."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+_QUIET = threading.RLock()  # logging levels and warning filters are the whole process's
+_MOST_LAYERS = 4096  # configs make lists with an entry for each
+_COUNTS = (
+    "head_dim",
+    "hidden_size",
+    "intermediate_size",
+    "max_position_embeddings",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "num_key_value_heads",
+    "vocab_size",
+)
+
+
+def _never(record: logging.LogRecord) -> bool:
+    return False
+
+
+@contextmanager
+def calling(failure: str) -> Iterator[Any]:
+    """Gives the transformers module, silenced. Its errors become a ValueError after `failure`.
+
+    The import takes seconds, so it waits until here.
+    """
+    log = logging.getLogger("transformers")
+    with _QUIET, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        log.addFilter(_never)  # the import sets the level itself, and then misses PyTorch aloud
+        try:
+            import transformers
+        finally:
+            log.removeFilter(_never)
+        level = log.level
+        log.setLevel(logging.CRITICAL)
+        try:
+            yield transformers
+        except Exception as error:  # it has no error type of its own
+            reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+            raise ValueError(f"{failure}: {' '.join(reason.split())}") from error
+        finally:
+            log.setLevel(level)
+
+
+@contextmanager
+def folder_of(files: Mapping[str, str]) -> Iterator[str]:
+    """A folder with only these texts, in UTF-8: the one encoding that transformers reads."""
+    with tempfile.TemporaryDirectory(prefix="kvffi-") as folder:
+        for name, text in files.items():
+            Path(folder, name).write_text(text, "utf-8")
+        yield folder
+
+
+def knows(model_type: object) -> bool:
+    """Whether the installed transformers has this family."""
+    if not isinstance(model_type, str):
+        return False
+    with calling("cannot list the families of transformers") as transformers:
+        return model_type in transformers.CONFIG_MAPPING
+
+
+def count(name: str, value: object) -> int:
+    """`value`, which must be a whole number above 0."""
+    if value is None:
+        raise ValueError(f"the model's config has no {name!r}")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int) or value <= 0:
+        raise ValueError(
+            f"{name!r} in the model's config must be a positive whole number, not {value!r}"
+        )
+    if name == "num_hidden_layers" and value > _MOST_LAYERS:
+        raise ValueError(f"a model may have at most {_MOST_LAYERS:,} layers, not {value:,}")
+    return value
+
+
+def kv_head_count(value: object, heads: int) -> int:
+    """`value`, which must divide `heads`. None means as many as those."""
+    kv_heads = heads if value is None else count("num_key_value_heads", value)
+    if heads % kv_heads:
+        raise ValueError(f"the model's config has {kv_heads} KV heads, which do not divide {heads}")
+    return kv_heads
+
+
+def _typed(fields: Mapping[str, Any], families: Any) -> dict[str, Any]:
+    """JSON has one kind of number, and editors write 1 as 1.0 or 1.0 as 1. Transformers minds."""
+    model_type = fields.get("model_type")
+    known = isinstance(model_type, str) and model_type in families
+    declared = getattr(families[model_type], "__dataclass_fields__", {}) if known else {}
+
+    def typed(name: str, value: Any) -> Any:
+        if name == "text_config" and isinstance(value, dict):
+            return _typed(value, families)
+        if isinstance(value, list):
+            return [typed(name, entry) for entry in value]
+        if type(value) not in (int, float):
+            return value
+        if name in _COUNTS and value:
+            return count(name, value)
+        kinds = (
+            re.findall(r"\b(?:int|float)\b", str(declared[name].type)) if name in declared else []
+        )
+        if set(kinds) == {"float"}:
+            return float(value)
+        return int(value) if set(kinds) == {"int"} and float(value).is_integer() else value
+
+    return {name: typed(name, value) for name, value in fields.items()}
+
+
+def load_config(fields: Mapping[str, Any]) -> Any:
+    """The transformers config of a family that it `knows`, with that family's defaults."""
+    with calling("transformers cannot read the model's config") as transformers:
+        typed = _typed(fields, transformers.CONFIG_MAPPING)
+        width = typed.get("hidden_size")
+        heads = typed.get("num_attention_heads")
+        own_width = typed["model_type"] == "llama" and typed.get("head_dim") and width and heads
+        if own_width:  # it insists that heads divide the width, even with a size of their own
+            typed["hidden_size"] = count("hidden_size", width) * count("num_attention_heads", heads)
+        with folder_of({"config.json": json.dumps(typed)}) as folder:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if own_width:
+        config.hidden_size = width
+    return config

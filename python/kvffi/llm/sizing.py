@@ -1,0 +1,124 @@
+"""From a model's config file to the bytes that its cache takes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from .. import Layer, PagedKVCache
+from . import hugging_face
+from .cache_layers import CacheLayer, cache_layers
+from .unknown_family import plain_layers
+
+PAGE_SIZE = 16
+_MARGIN = 256  # tokens that a layer keeps before its window, for pops and forks
+
+# Transformers refuses a whole config for a flaw in one of these, which no size depends on.
+_IRRELEVANT = (
+    "_dropout",
+    "_eps",
+    "_epsilon",
+    "_token_id",
+    "architectures",
+    "auto_map",
+    "dtype",
+    "hidden_act",
+    "id2label",
+    "initializer_range",
+    "label2id",
+    "max_position_embeddings",
+    "quantization_config",
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+    "tie_word_embeddings",
+    "use_cache",
+)
+
+
+def _relevant(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: _relevant(value) if name == "text_config" and isinstance(value, dict) else value
+        for name, value in fields.items()
+        if not name.endswith(_IRRELEVANT)
+    }
+
+
+def _load(fields: Mapping[str, Any]) -> Any:
+    try:
+        return hugging_face.load_config(fields)
+    except ValueError:
+        return hugging_face.load_config(_relevant(fields))
+
+
+def _from_mlc(fields: Mapping[str, Any], window: Any) -> dict[str, Any]:
+    """MLC-LLM's `model_config` in Hugging Face's terms. It has -1 for no window."""
+    converted = dict(fields)
+    own = converted.pop("sliding_window_size", None)
+    window = next((size for size in (own, window) if size not in (None, -1)), None)
+    if isinstance(text := fields.get("text_config"), dict):
+        return converted | {"text_config": _from_mlc(text, window)}
+    return converted | {"sliding_window": window or fields.get("sliding_window")}
+
+
+def model_layers(fields: Mapping[str, Any]) -> list[CacheLayer]:
+    """The layers with a cache, given a ``config.json`` or an ``mlc-chat-config.json``."""
+    if isinstance(model := fields.get("model_config"), dict) and "quantization" in fields:
+        model = {**model, "model_type": fields.get("model_type")}
+        fields = _from_mlc(model, fields.get("sliding_window_size"))
+    text = fields.get("text_config")  # a multimodal model nests its language model
+    if not hugging_face.knows(fields.get("model_type")):
+        return model_layers(text) if isinstance(text, dict) else plain_layers(fields)
+    try:
+        config = _load(fields)
+    except ValueError:
+        if isinstance(text, dict) and "model_type" in text:  # the flaw may be in another part
+            return model_layers(text)
+        raise
+    return cache_layers(config)
+
+
+def _layer_bytes(layer: CacheLayer, kv_dtype: tuple[str, str]) -> int:
+    """What a real cache of this one layer takes for a token."""
+    try:
+        cache = PagedKVCache(
+            num_layers=1,
+            num_qo_heads=layer.kv_heads,
+            num_kv_heads=layer.kv_heads,
+            head_dim=layer.head_dim,
+            max_tokens=PAGE_SIZE,
+            kv_dtype=kv_dtype,
+            latent_dim=layer.v_head_dim if layer.latent else None,
+            layers=None if layer.latent else [Layer(v_head_dim=layer.v_head_dim)],
+        )
+    except ValueError as error:
+        raise ValueError(f"kvffi cannot hold this model's layers: {error}") from None
+    return cache.stats().bytes_per_token
+
+
+class CacheSize:
+    """The size of a cache with these layers, and these types for keys and values."""
+
+    def __init__(self, layers: list[CacheLayer], kv_dtype: tuple[str, str]) -> None:
+        self._bytes_by_reach: Counter[int | None] = Counter()
+        for layer, alike in Counter(layers).items():
+            self._bytes_by_reach[layer.reach] += alike * _layer_bytes(layer, kv_dtype)
+        self.bytes_per_token = self._bytes_by_reach.total()
+
+    def tokens(self, memory: int) -> int:
+        """How many fit if every layer keeps them all."""
+        return memory // (self.bytes_per_token * PAGE_SIZE) * PAGE_SIZE
+
+    def tokens_with_windows_freed(self, memory: int) -> int | None:
+        """The longest sequence that fits if windows and chunks free their pages; None for any."""
+        growth = self.bytes_per_token * PAGE_SIZE  # for each further page of the sequence
+        for reach in sorted(filter(None, self._bytes_by_reach)):
+            most_pages = -(-(reach + _MARGIN) // PAGE_SIZE)
+            if memory < most_pages * growth:
+                break
+            # From here on, the layers of this reach free a page for each that they take.
+            page_bytes = self._bytes_by_reach[reach] * PAGE_SIZE
+            memory -= most_pages * page_bytes
+            growth -= page_bytes
+        return memory // growth * PAGE_SIZE if growth else None
