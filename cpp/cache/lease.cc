@@ -20,6 +20,25 @@ Lease::Lease(CacheState& cache, SeqId id, Purpose purpose, const SequenceListene
   if (is_user_ || purpose == kSend) UnlockIfTileAligned();
 }
 
+Lease::Lease(CacheState& cache, const TakenPrefix& prefix, int64_t begin, int64_t end)
+    : cache_(cache),
+      id_(0),
+      lock_(cache.Lock()),
+      identity_(cache.identity),
+      exact_length_(kNoLimit),
+      remove_(false),
+      is_user_(false) {
+  CheckRange("start", begin, 0, CheckRange("end", end, 0, std::ssize(prefix.tokens)));
+  ReserveFor(cache.leases, cache.leases.size() + 1);
+  seq_ = &borrowed_.emplace();
+  std::optional<Sequence> pages = cache.paging.Borrow(prefix, begin, end);
+  if (!pages) Fail(Error::kValue, "these tokens have been evicted");
+  static_cast<Sequence&>(*seq_) = std::move(*pages);
+  cache.leases.push_back(this);
+  reading_ = std::shared_lock(cache.borrowing);
+  UnlockIfTileAligned();
+}
+
 CachedSequence& Lease::Acquire(Purpose purpose, const SequenceListener* listener) {
   const auto is_leased = [](const CachedSequence& seq) {
     return seq.user != kNoThread && !seq.in_step();
@@ -41,18 +60,19 @@ CachedSequence& Lease::Acquire(Purpose purpose, const SequenceListener* listener
     for (int64_t layer = 0; layer < config().num_layers; ++layer) {
       tokens_in_.push_back(cache_.TokensIn(seq, layer));
     }
-    reading_step_ = std::shared_lock(cache_.step_memory.readers);
+    reading_ = std::shared_lock(cache_.step_memory.readers);
   }
   return seq;
 }
 
 Lease::~Lease() {  // NOLINT(bugprone-exception-escape): letting go allocates nothing
-  if (reading_step_) reading_step_.unlock();  // first, as the step may wait for it with the lock
+  if (reading_) reading_.unlock();  // first, as a step may wait for it with the lock
   Relock();
   Release();
 }
 
 void Lease::Release() {
+  if (borrowed_) cache_.paging.Return(*borrowed_);
   if (growth_) cache_.paging.Undo(*growth_);
   if (is_user_) {
     seq_->user = kNoThread;

@@ -35,6 +35,9 @@ class Lease {
 
   // With a `listener`, raises if the sequence has another, as it would after its id was reused.
   Lease(CacheState& cache, SeqId id, Purpose purpose, const SequenceListener* listener = nullptr);
+  // To read tokens [begin, end) of a prefix that no sequence need hold. Raises ValueError if they
+  // have been evicted. Whoever needs their pages waits for this lease, so keep it short.
+  Lease(CacheState& cache, const TakenPrefix& prefix, int64_t begin, int64_t end);
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   ~Lease();
@@ -91,7 +94,8 @@ class Lease {
   CacheIdentity identity_;
   std::vector<int64_t> tokens_in_;  // by layer, during a step
   const SequencePlan* inspected_step_ = nullptr;
-  std::shared_lock<std::shared_mutex> reading_step_;
+  std::shared_lock<std::shared_mutex> reading_;  // a step's tokens, or borrowed pages
+  std::optional<CachedSequence> borrowed_;
   CachedSequence* seq_ = nullptr;
   int64_t exact_length_;
   std::optional<Growth> growth_;  // until it is kept

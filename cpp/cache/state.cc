@@ -28,7 +28,9 @@ CacheState::CacheState(CacheConfig own_config)
                                                    : MakeCpuBackend(config)),
       paging(config.ForPaging(), *backend),
       identity{&config},
-      step_memory(config.num_layers) {}
+      step_memory(config.num_layers) {
+  paging.await_borrowers = [this] { const std::lock_guard all_done(borrowing); };
+}
 
 CacheState::~CacheState() {
   {
@@ -96,6 +98,7 @@ void CacheState::SealAndSlide(Sequence& seq, size_t own_leases) {
 int64_t CacheState::Publish(Sequence& seq, Ints tokens, std::string_view salt) {
   const int64_t count = std::min(seq.num_publishable(), std::ssize(tokens));
   paging.Publish(seq, tokens, salt);
+  backlog_changed.notify_all();
   longest_published = std::max(longest_published, count);
   return count;
 }
@@ -109,6 +112,8 @@ void CacheState::MarkAllInexact() {
 void CacheState::ForgetOtherThreads() {
   std::construct_at(&released_);  // destroying the old ones would wait for their waiters
   std::construct_at(&step_memory.readers);
+  std::construct_at(&backlog_changed);
+  std::construct_at(&borrowing);
   // Hand-offs are the parent's. Even letting go of a listener could cancel one.
   static auto& kept = *new std::vector<std::shared_ptr<SequenceListener>>;
   for (auto& [id, seq] : sequences) {

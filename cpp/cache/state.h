@@ -6,6 +6,7 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <shared_mutex>
 
 #include "backend/backend.h"
 #include "cache/identity.h"
@@ -61,6 +62,8 @@ class CacheState {
   std::optional<Step> step;
   std::vector<Lease*> leases;
   int64_t longest_published = 0;
+  std::condition_variable backlog_changed;
+  std::shared_mutex borrowing;  // shared by the leases that are reading borrowed pages
 
  private:
   void ForgetOtherThreads();

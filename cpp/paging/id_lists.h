@@ -55,6 +55,11 @@ class LruList {
   int64_t size() const { return size_; }
   int32_t oldest() const { return oldest_; }
 
+  template <typename Visit>
+  void ForEach(const Visit& visit) const {  // oldest first
+    for (int32_t id = oldest_; id != kNone; id = links_[id].newer) visit(id);
+  }
+
   void Add(int32_t id) {
     links_[id] = {newest_, kNone};
     (newest_ == kNone ? oldest_ : links_[newest_].newer) = id;

@@ -18,6 +18,10 @@ class PagePool {
   int64_t num_available() const { return num_free() + num_cached(); }
   int64_t num_idle() const { return free_.num_unvisited(); }  // free, but not yet discarded
   PageId coldest() const { return cached_.oldest(); }
+  template <typename Visit>
+  void ForEachCached(const Visit& visit) const {  // coldest first
+    cached_.ForEach(visit);
+  }
 
   int32_t holders(PageId page) const { return states_[page].holders; }
   // Whether a fork through TVM's protocol has cut after this page; see tvm_blocks.h.
@@ -56,6 +60,10 @@ class PagePool {
     ++states_[page].version;
   }
 
+  // Borrowing a page is no claim on it at all; see spilling.cc.
+  bool is_lent(PageId page) const { return states_[page].borrowers > 0; }
+  void CountBorrowers(PageId page, int32_t change) { states_[page].borrowers += change; }
+
   void MarkAllIdle() { free_.Unvisit(); }
   template <typename Visit>
   void ForEachIdleRun(const Visit& visit) {
@@ -67,6 +75,7 @@ class PagePool {
     uint64_t version;
     int32_t holders;
     int32_t keepers;
+    int32_t borrowers;
     bool ends_block;
   };
 

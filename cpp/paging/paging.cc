@@ -178,6 +178,7 @@ void Paging::Grow(std::span<Growth> growths) {
 void Paging::Extend(const Growth& growth, int32_t group) {
   Sequence& seq = *growth.seq;
   if (const PageId page = PartialPage(seq, group); page != kNoPage) {
+    AwaitBorrowers(group, page);
     if (IsPublished(group, page)) Withdraw(group, page);
     groups_[group].pool.set_ends_block(page, false);
     groups_[group].pool.Outdate(page);

@@ -5,8 +5,11 @@
 // say so can.
 #pragma once
 
+#include <functional>
+#include <list>
 #include <optional>
 
+#include "paging/backlog.h"
 #include "paging/page_pool.h"
 #include "paging/prefix_index.h"
 #include "paging/reach.h"
@@ -97,6 +100,22 @@ class Paging {
   // Lets the memory of all free pages go back to the system.
   void DiscardFree();
 
+  // A new backlog has all that is published so far. These three may run out of memory.
+  Backlog& AddBacklog();
+  std::optional<TakenPrefix> TakeColdest(Backlog& backlog, bool due_only);
+  // The store has the published prefix `tokens`, from token `begin` on.
+  void MarkStored(Backlog& backlog, std::span<const int64_t> tokens, std::string_view salt,
+                  int64_t begin);
+  // The store has the prefix's first `stored` tokens. With `retry`, the rest is queued again.
+  void PutBack(Backlog& backlog, const TakenPrefix& prefix, int64_t stored, bool retry);
+  void RemoveBacklog(const Backlog& backlog);
+  // A sequence that has only the pages around tokens [begin, end), to be read and then returned.
+  // None if they were evicted, though a window group may lack them. It may run out of memory.
+  std::optional<Sequence> Borrow(const TakenPrefix& prefix, int64_t begin, int64_t end);
+  void Return(const Sequence& borrowed) { CountBorrowers(borrowed, -1); }
+  // Called before a lent page is freed or overwritten. It returns once nobody reads it any more.
+  std::function<void()> await_borrowers;
+
  private:
   struct Group {
     PagePool pool;
@@ -142,12 +161,19 @@ class Paging {
   EntryId PublishNew(const Sequence& seq, int64_t place, const PrefixKey& key);
   void JoinEntry(EntryId entry, int32_t group, PageId& own);
 
+  // spilling.cc
+  void CountBorrowers(const Sequence& seq, int32_t change);
+  void AwaitBorrowers(int32_t group, PageId page) const {
+    if (pool(group).is_lent(page)) await_borrowers();
+  }
+
   const int64_t page_size_;
   const int64_t importance_per_token_;
   PageStore& store_;
   EditQueue edits_;
   std::vector<Group> groups_;
   PrefixIndex index_;
+  std::list<Backlog> backlogs_;
   int64_t num_evicted_ = 0;
   std::vector<Sequence*> sharers_;  // scratch
 };

@@ -39,17 +39,20 @@ void Paging::ReleasePage(int32_t group, PageId page) {
   pool.Cache(page);
   if (index_.IsOrphan(entry)) return Unpublish(entry);
   if (reach(group).limited()) return;
+  for (Backlog& backlog : backlogs_) backlog.NoteUse(entry);
   // A prefix must lose its tail first, so its cached ancestors now count as used more recently.
   while ((entry = index_.Parent(entry)) != kNoEntry) {
     page = index_.PageOf(entry, group);
     if (pool.holders(page) > 0) break;
     pool.Uncache(page);
     pool.Cache(page);
+    for (Backlog& backlog : backlogs_) backlog.NoteUse(entry);
   }
 }
 
 void Paging::FreePage(int32_t group, PageId page) {
   auto& [pool, tiles, reach] = groups_[group];
+  AwaitBorrowers(group, page);
   pool.Free(page);
   const int64_t count = tiles.quantized() ? page_size_ / kTileTokens : 0;
   for (int64_t i = 0; i < count; ++i) tiles.Forget(page * count + i);
@@ -71,6 +74,7 @@ void Paging::Unpublish(EntryId entry) {
       FreePage(group, page);
     }
   }
+  for (Backlog& backlog : backlogs_) backlog.Forget(entry);
   index_.Erase(entry);
 }
 
@@ -197,6 +201,7 @@ void Paging::Publish(Sequence& seq, std::span<const int64_t> tokens, std::string
     }
   }
   for (; last != kNoEntry; last = index_.Parent(last)) {
+    for (Backlog& backlog : backlogs_) backlog.Queue(last);
     for (int32_t group = 0; group < num_groups(); ++group) {
       if (!reach(group).limited()) ReleasePage(group, index_.PageOf(last, group));
     }

@@ -56,7 +56,13 @@ class PrefixIndex {
   // Entries lie from 1 to here, among ids that are not in use.
   EntryId last_entry() const { return free_.first_fresh(); }
   bool Contains(EntryId entry) const { return entries_[entry].serial != 0; }
-  void DiscardIfEmpty() const;  // gives memory back to the system
+  int64_t capacity() const { return capacity_; }
+  uint64_t SerialOf(EntryId entry) const { return entries_[entry].serial; }  // never used again
+  std::span<const int64_t> Tokens(EntryId entry) const {
+    return {TokensOf(entry), TokensOf(entry + 1)};
+  }
+  std::string_view SaltOf(EntryId entry) const;  // of a first page
+  void DiscardIfEmpty() const;                   // gives memory back to the system
 
   // The entry's first page, which is the one that a hit gets, or kNoPage.
   PageId PageOf(EntryId entry, int32_t group) const { return groups_[group].first[entry]; }
@@ -91,7 +97,6 @@ class PrefixIndex {
   uint64_t Hash(const PrefixKey& key) const;
   EntryId& Bucket(uint64_t hash) const { return buckets_[hash & (num_buckets_ - 1)]; }
   int64_t* TokensOf(EntryId entry) const { return &tokens_[entry * page_size_]; }
-  std::string_view SaltOf(EntryId entry) const;
 
   const int64_t page_size_;
   const bool constant_hash_;

@@ -5,6 +5,7 @@
 #include "cache/contents.h"
 #include "cache/functions.h"
 #include "cache/held_sequence.h"
+#include "cache/spilling.h"
 #include "support/options.h"
 #include "support/registry.h"
 
@@ -107,14 +108,9 @@ void LoadFile(Cache cache, int64_t id, Text path) {
   Load(cache->state(), id, reader);
 }
 
-// Tokens [begin, end), or with no end the whole sequence; of some `layers`, or of all.
-ffi::Tensor EncodeEntry(Cache cache, ffi::AnyView sequence, int64_t begin,
-                        ffi::Optional<int64_t> end, MaybeTokens tokens, Text salt,
-                        const ffi::Optional<ffi::Shape>& layers) {
-  const SeqId id = IdOf(cache, sequence);
-  const Lease lease(cache->state(), id, Lease::kIdle);
+ffi::Tensor EncodeLeased(const Lease& lease, int64_t begin, ffi::Optional<int64_t> end,
+                         MaybeTokens tokens, Text salt, const ffi::Optional<ffi::Shape>& layers) {
   const int64_t stop = CheckTokenRange(lease, begin, AsOptional(end));
-  if (stop > lease.sequence().committed()) CheckCommitted(id, lease.sequence());
   if (tokens.has_value() && stop > lease.exact_length()) {
     Fail(Error::kValue, "these tokens are not exact, so no store may offer them");
   }
@@ -130,6 +126,26 @@ ffi::Tensor EncodeEntry(Cache cache, ffi::AnyView sequence, int64_t begin,
   }
   NameTokens(header, AsInts(tokens), salt);
   return Encode(lease, header);
+}
+
+// Tokens [begin, end), or with no end the whole sequence; of some `layers`, or of all. In place of
+// a sequence it takes a prefix from a backlog.
+ffi::Tensor EncodeEntry(Cache cache, ffi::AnyView sequence, int64_t begin,
+                        ffi::Optional<int64_t> end, MaybeTokens tokens, Text salt,
+                        const ffi::Optional<ffi::Shape>& layers) {
+  if (const auto* taken = sequence.as<TakenPrefixObj>()) {
+    if (!taken->source->cache.same_as(cache)) Fail(Error::kValue, "the prefix is in another cache");
+    const int64_t stop = end.value_or(std::ssize(taken->prefix.tokens));
+    const OnThisThread in_background;  // the workers are for steps
+    const Lease lease(cache->state(), taken->prefix, begin, stop);
+    return EncodeLeased(lease, begin, stop, tokens, salt, layers);
+  }
+  const SeqId id = IdOf(cache, sequence);
+  const Lease lease(cache->state(), id, Lease::kIdle);
+  if (CheckTokenRange(lease, begin, AsOptional(end)) > lease.sequence().committed()) {
+    CheckCommitted(id, lease.sequence());
+  }
+  return EncodeLeased(lease, begin, end, tokens, salt, layers);
 }
 
 // The entries must start where the sequence ends, and hold `tokens` if they are given.

@@ -99,6 +99,16 @@ def stored_elsewhere(world, seq=0):
     kvffi.PrefixStore(other, world.folder / "prefixes").publish(seq, range(1, 91))
 
 
+def watched(world):
+    """As a spiller does, but with no thread to allocate meanwhile."""
+    world.backlog = get("kvffi._backlog.open")(world.cache)
+
+
+def spill(world):
+    taken = get("kvffi._backlog.take")(world.backlog, False)
+    get("kvffi._snapshot.encode")(world.cache, taken, 0, 32, None, "", None)
+
+
 def send(world):
     with world.transfer.send(KEY, world.cache, 0, length=90):
         pass
@@ -145,6 +155,10 @@ CALLS = {
         ),
         stored_elsewhere,
     ),
+    "open a backlog": (watched,),
+    "spill": (spill, watched),
+    "publish with a backlog": (lambda w: w.cache.publish(1, range(70)), watched),
+    "clear with a backlog": (lambda w: w.cache.clear(), watched),
     "bind": (lambda w: w.manager.bind_sequence(KEY, w.cache, 1),),
     "release": (lambda w: w.manager.clear(), lambda w: w.manager.bind_sequence(KEY, w.cache, 1)),
     "send": (send,),

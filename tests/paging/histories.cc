@@ -92,7 +92,12 @@ class History {
         scale_(has_windows_ ? 5 : 1),
         config_(RandomConfig()),
         store_(config_, random_),
-        paging_(config_, store_) {}
+        paging_(config_, store_) {
+    paging_.await_borrowers = [this] {
+      CheckLoan();
+      seen["waits for a borrower"] += std::exchange(is_copying_, false) ? 1 : 0;
+    };
+  }
 
   void Run() {
     for (int i = 0; i < 60; ++i) {
@@ -100,8 +105,11 @@ class History {
       if (move < 2) Add();
       if (move >= 2 && move < 8) Step();
       if (move >= 8) Change(move, std::next(live_.begin(), Below(std::ssize(live_))));
+      if (current_seed % 2 == 0 && i >= 10 && Below(3) == 0) Spill();
       Check();
+      CheckLoan();
     }
+    if (backlog_ != nullptr) CheckFlush();
     for (Live& live : live_) paging_.Release(live.seq);
     paging_.UnpublishAll();
     for (int32_t group = 0; group < paging_.num_groups(); ++group) {
@@ -284,6 +292,68 @@ class History {
     }
   }
 
+  // One move of a writer: it takes a prefix, borrows some of its pages, or gives either back.
+  void Spill() {
+    if (backlog_ == nullptr) backlog_ = &paging_.AddBacklog();
+    if (loan_) {
+      paging_.Return(*std::exchange(loan_, std::nullopt));
+    } else if (!taken_) {
+      taken_ = paging_.TakeColdest(*backlog_, /*due_only=*/false);
+    } else if (Below(3) == 0) {
+      PutBack(Below(std::ssize(taken_->tokens) + 1));
+    } else {
+      const int64_t end = std::ssize(taken_->tokens);
+      loan_ = paging_.Borrow(*taken_, Below(end), end);
+      is_copying_ = loan_.has_value();
+      ++seen[loan_ ? "loans" : "evicted before the loan"];
+    }
+  }
+
+  void PutBack(int64_t stored) {
+    const Numbers& tokens = taken_->tokens;
+    if (taken_->salt.empty()) written_.emplace_back(tokens.begin(), tokens.begin() + stored);
+    paging_.PutBack(*backlog_, *taken_, stored, /*retry=*/true);
+    taken_.reset();
+  }
+
+  // Until paging has waited for the borrower, the lent pages hold the prefix's tokens.
+  void CheckLoan() {
+    if (!loan_ || !is_copying_) return;
+    Model model;
+    for (int64_t i = 0; i < loan_->length; ++i) {
+      model.Add(taken_->tokens[i], {});
+      if (taken_->spans.Joins(i - 1) && !taken_->spans.Joins(i)) model.JoinLast(kSpan);
+    }
+    for (int32_t group = 0; group < paging_.num_groups(); ++group) {
+      const PageTable table = paging_.TableOf(*loan_, group);
+      table.ForEachRun(table.first, taken_->spans.Before(table.length), [&](const kvffi::Run& run) {
+        const ToyStore::Tile& tile = store_.At(group, table.Locate(run.tile));
+        REQUIRE(std::equal(&tile[run.begin], tile.begin() + run.end, &model.numbers[run.index]));
+      });
+    }
+  }
+
+  // Once the backlog is empty, every prefix that hits has been written.
+  void CheckFlush() {
+    if (loan_) paging_.Return(*std::exchange(loan_, std::nullopt));
+    if (taken_) PutBack(0);
+    backlog_->MakeAllDue();
+    while ((taken_ = paging_.TakeColdest(*backlog_, /*due_only=*/true))) {
+      PutBack(std::ssize(taken_->tokens));
+    }
+    REQUIRE(backlog_->coldest() == kNoEntry);
+    seen["dropped pages"] += backlog_->num_dropped();
+    for (const Live& live : live_) {
+      Sequence found = paging_.Reuse(live.model.ids, "");
+      const auto hit = std::span(live.model.ids).first(found.length);
+      REQUIRE(hit.empty() || std::ranges::any_of(written_, [&](const Numbers& own) {
+                return std::ranges::mismatch(hit, own).in1 == hit.end();
+              }));
+      seen["flushed hits"] += hit.empty() ? 0 : 1;
+      paging_.Release(found);
+    }
+  }
+
   void Check() {
     for (int32_t group = 0; group < paging_.num_groups(); ++group) {
       std::map<PageId, int32_t> holders;
@@ -328,6 +398,11 @@ class History {
   StepPlan plan_;
   std::list<Live> live_;
   bool any_salt_ = false;
+  Backlog* backlog_ = nullptr;
+  std::optional<TakenPrefix> taken_;
+  std::optional<Sequence> loan_;
+  bool is_copying_ = false;
+  std::vector<Numbers> written_;  // those with no salt
 };
 
 }  // namespace

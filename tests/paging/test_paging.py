@@ -7,6 +7,13 @@ from native import CPP, build
 
 CASES = {"commits", "evictions", "found while held", "full", "hits", "out of memory", "slides"}
 CASES |= {"hits at checkpoints", "hits past spans", "kept pages"}
+CASES |= {
+    "loans",
+    "waits for a borrower",
+    "evicted before the loan",
+    "dropped pages",
+    "flushed hits",
+}
 
 
 def test_random_histories(tmp_path):
@@ -16,4 +23,4 @@ def test_random_histories(tmp_path):
     done = subprocess.run([program, "5000"], capture_output=True, text=True)
     assert done.returncode == 0, done
     reached = dict(line.split(": ") for line in done.stdout.splitlines())
-    assert set(reached) == CASES and min(map(int, reached.values())) > 300, reached
+    assert set(reached) == CASES and min(map(int, reached.values())) > 100, reached

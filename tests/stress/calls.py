@@ -129,6 +129,13 @@ class World:
     def held(self):
         return get("kvffi._sequence.hold")(self.cache, 0, None)
 
+    def backlog(self):
+        self.cache.publish(0, range(40))
+        return get("kvffi._backlog.open")(self.cache)
+
+    def taken(self):
+        return get("kvffi._backlog.take")(self.backlog(), False)
+
     def sending(self):
         return get("kvffi._link.open")(self.cache, 0, None, None, False)
 
@@ -351,6 +358,16 @@ OTHERS = {
         "_snapshot.identity _snapshot.late_window _prefix.window_groups _has_one_shape",
         CACHE["clear"],
     ),
+    "_backlog.open": lambda w: (w.cache,),
+    **each(
+        "_backlog.close _backlog.make_all_due _backlog.dropped_tokens", lambda w: (w.backlog(),)
+    ),
+    "_backlog.wait": lambda w: (w.backlog(), 5),
+    "_backlog.take": lambda w: (w.backlog(), False),
+    "_backlog.mark_stored": lambda w: (w.backlog(), Free([1, 2]), "", 1),
+    "_backlog.describe": lambda w: (w.taken(),),
+    "_backlog.blocks_in": lambda w: (w.taken(), 1, 32),
+    "_backlog.put_back": lambda w: (w.taken(), 16, True),
     "_prefix.publish": CACHE["publish"],
     "_prefix.hold": lambda w: (w.cache, Free([1, 2]), ""),
     "_prefix.reach": lambda w: (w.cache, 1, 40),

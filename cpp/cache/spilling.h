@@ -1,0 +1,72 @@
+// The objects through which a background writer gets a cache's published prefixes.
+#pragma once
+
+#include "cache/paged_kv_cache.h"
+
+namespace kvffi {
+
+// One store's Backlog. Once it is closed it is empty, and only remembers what was dropped.
+class BacklogObj : public ffi::Object {
+ public:
+  explicit BacklogObj(PagedKVCache own_cache) : cache(std::move(own_cache)) {
+    const CacheLock lock = cache->state().Lock();
+    backlog = &cache->state().paging.AddBacklog();
+  }
+
+  // Takes the cache's lock, so hold no other when the last reference goes.
+  ~BacklogObj() { Close(); }
+
+  void Close() const {
+    CacheState& state = cache->state();
+    const CacheLock lock = state.Lock();
+    if (backlog == nullptr) return;
+    dropped_when_closed = backlog->num_dropped();
+    state.paging.RemoveBacklog(*std::exchange(backlog, nullptr));
+    state.backlog_changed.notify_all();
+  }
+
+  const PagedKVCache cache;
+  // Use these with the cache locked.
+  mutable Backlog* backlog;
+  mutable int64_t dropped_when_closed = 0;
+
+  TVM_FFI_DECLARE_OBJECT_INFO_FINAL("kvffi._Backlog", BacklogObj, ffi::Object);
+};
+
+class BacklogRef : public ffi::ObjectRef {
+ public:
+  explicit BacklogRef(ffi::ObjectPtr<BacklogObj> object) : ObjectRef(std::move(object)) {}
+  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(BacklogRef, ffi::ObjectRef, BacklogObj);
+};
+
+// A prefix that is being written. If it is let go of unfinished, it is queued again.
+class TakenPrefixObj : public ffi::Object {
+ public:
+  explicit TakenPrefixObj(BacklogRef own_source) : source(std::move(own_source)) {}
+  ~TakenPrefixObj() { PutBack(0, /*retry=*/true); }
+
+  // As Paging::PutBack. Only the first call counts.
+  void PutBack(int64_t stored, bool retry) const {
+    CacheState& state = source->cache->state();
+    const CacheLock lock = state.Lock();
+    if (std::exchange(put_back_, true) || source->backlog == nullptr) return;
+    state.paging.PutBack(*source->backlog, prefix, stored, retry);
+    if (retry) state.backlog_changed.notify_all();
+  }
+
+  const BacklogRef source;
+  TakenPrefix prefix;
+
+  TVM_FFI_DECLARE_OBJECT_INFO_FINAL("kvffi._TakenPrefix", TakenPrefixObj, ffi::Object);
+
+ private:
+  mutable bool put_back_ = false;
+};
+
+class TakenPrefixRef : public ffi::ObjectRef {
+ public:
+  explicit TakenPrefixRef(ffi::ObjectPtr<TakenPrefixObj> object) : ObjectRef(std::move(object)) {}
+  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(TakenPrefixRef, ffi::ObjectRef, TakenPrefixObj);
+};
+
+}  // namespace kvffi
