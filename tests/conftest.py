@@ -50,6 +50,17 @@ def store_location(request, tmp_path):
     return request.getfixturevalue("valkey_server").url
 
 
+@pytest.fixture(params=["memory", "folder", "valkey"])
+def any_store(request, tmp_path):
+    """As `store`, for a test that stays in one process."""
+    if request.param == "valkey":
+        location = request.getfixturevalue("valkey_server").url
+    else:
+        location = "memory://" if request.param == "memory" else tmp_path / "store"
+    with kvffi.open_store(location) as opened:
+        yield opened
+
+
 @pytest.fixture
 def store(store_location):
     with kvffi.open_store(store_location) as opened:

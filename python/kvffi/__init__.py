@@ -14,7 +14,7 @@ from .settings import Layer, Retrieval, Rope
 
 if TYPE_CHECKING:
     from . import disco, ktransformers, transformers
-    from .stores import PrefixStats, PrefixStore, Store, StoreError, open_store
+    from .stores import PrefixStats, PrefixStore, Store, StoreError, TierStats, open_store
     from .transfer import Transfer
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "SnapshotError",
     "Store",
     "StoreError",
+    "TierStats",
     "Transfer",
     "caches",
     "disco",
@@ -54,7 +55,9 @@ _LAZY = {
     "ktransformers": "ktransformers",
     "transformers": "transformers",
     "Transfer": "transfer",
-    **dict.fromkeys(["PrefixStats", "PrefixStore", "Store", "StoreError", "open_store"], "stores"),
+    **dict.fromkeys(
+        ["PrefixStats", "PrefixStore", "Store", "StoreError", "TierStats", "open_store"], "stores"
+    ),
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -21,8 +21,8 @@ def test_the_least_recently_used_go_first(tmp_path):
         store.put(str(i), bytes(100))
     assert store.get("0") and store.exists("1")
     kvffi.open_store(tmp_path).put("new", bytes(100))  # the folder remembers its limit
-    assert [i for i in range(10) if not store.exists(str(i))] == [2, 3]
-    assert entry_bytes(tmp_path) == 900
+    assert [i for i in range(10) if not store.exists(str(i))] == [2]
+    assert entry_bytes(tmp_path) == 1000
 
 
 def test_the_limit_holds_over_any_history(tmp_path, rng):

@@ -1,4 +1,4 @@
-"""What every store promises, on a folder and on a real server."""
+"""What every store promises, in memory, on a folder and on a real server."""
 
 import subprocess
 import sys
@@ -26,44 +26,44 @@ def run_together(code, location, count):
     return outputs
 
 
-def test_entries_come_and_go(store):
-    assert (store.get("a"), store.take("a")) == (None, None)
-    assert (store.exists("a"), store.delete("a")) == (False, False)
-    assert store.put("a", b"one")
-    assert not store.put("a", b"two", replace=False)
-    assert store.exists("a") and store.get("a") == b"one"
-    assert store.put("a", b"", ttl=60)
-    assert (store.take("a"), store.take("a")) == (b"", None)
-    assert store.put("a", b"three", replace=False)
-    assert store.delete("a") and not store.exists("a")
+def test_entries_come_and_go(any_store):
+    assert (any_store.get("a"), any_store.take("a")) == (None, None)
+    assert (any_store.exists("a"), any_store.delete("a")) == (False, False)
+    assert any_store.put("a", b"one")
+    assert not any_store.put("a", b"two", replace=False)
+    assert any_store.exists("a") and any_store.get("a") == b"one"
+    assert any_store.put("a", b"", ttl=60)
+    assert (any_store.take("a"), any_store.take("a")) == (b"", None)
+    assert any_store.put("a", b"three", replace=False)
+    assert any_store.delete("a") and not any_store.exists("a")
 
 
-def test_any_buffer_is_stored_as_its_bytes(store, rng):
+def test_any_buffer_is_stored_as_its_bytes(any_store, rng):
     array = rng.standard_normal((300, 1000)).astype(np.float32)
     for data in (memoryview(array), bytearray(array.tobytes())):
-        store.put("a", data)
-        assert store.get("a") == array.tobytes()
+        any_store.put("a", data)
+        assert any_store.get("a") == array.tobytes()
 
 
-def test_keys_are_only_text(store, tmp_path):
+def test_keys_are_only_text(any_store, tmp_path):
     keys = ["", "../up", "/", "a b\r\nFLUSHALL", "\0", "*", "é", "É", "\udcff", "x" * 5000]
     for i, key in enumerate(keys):
-        store.put(key, bytes([i]))
-    assert [store.get(key) for key in keys] == [bytes([i]) for i in range(len(keys))]
+        any_store.put(key, bytes([i]))
+    assert [any_store.get(key) for key in keys] == [bytes([i]) for i in range(len(keys))]
     assert {path.name for path in tmp_path.iterdir()} <= {"store"}
 
 
-def test_expiry(store):
+def test_expiry(any_store):
     for key in "abcde":
-        store.put(key, b"x", ttl=0.05)
-    store.put("e", b"kept")
-    store.put("f", b"old")
-    store.put("f", b"x", ttl=0.05)
-    store.put("g", b"later", ttl=60)
+        any_store.put(key, b"x", ttl=0.05)
+    any_store.put("e", b"kept")
+    any_store.put("f", b"old")
+    any_store.put("f", b"x", ttl=0.05)
+    any_store.put("g", b"later", ttl=60)
     time.sleep(0.1)
-    assert (store.get("a"), store.take("b"), store.exists("c")) == (None, None, False)
-    assert store.put("d", b"again", replace=False)
-    assert [store.get(key) for key in "defg"] == [b"again", b"kept", None, b"later"]
+    assert (any_store.get("a"), any_store.take("b"), any_store.exists("c")) == (None, None, False)
+    assert any_store.put("d", b"again", replace=False)
+    assert [any_store.get(key) for key in "defg"] == [b"again", b"kept", None, b"later"]
 
 
 @pytest.mark.parametrize("ttl", [0, -1, float("nan"), float("inf")])

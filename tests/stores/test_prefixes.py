@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kvffi
-from kvffi.stores import _prefixes
+from kvffi.stores import _tier
 from kvffi.stores._chain import Chain
 from reference import check_step, fill, make_cache, stored
 
@@ -178,8 +178,8 @@ def test_a_server_that_is_down_is_a_counted_miss(rng, valkey_server, caplog, mon
     assert cache.add_sequence(9, tokens=PROMPT, salt="0") == 144
     valkey_server.kill()
     valkey_server.start()
-    later = time.monotonic() + _prefixes._REST_SECONDS
-    monkeypatch.setattr(_prefixes, "time", type("Clock", (), {"monotonic": lambda: later}))
+    later = time.monotonic() + _tier._REST_SECONDS
+    monkeypatch.setattr(_tier, "time", type("Clock", (), {"monotonic": lambda: later}))
     prefixes.publish(0, PROMPT, salt="0")
     assert reused(store, salt="0") == 128
 

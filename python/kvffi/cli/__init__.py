@@ -15,7 +15,17 @@ from typing import NoReturn
 from ._text import error_line
 
 # These modules import TVM and the extras only inside `run`, so that --help is quick.
-_COMMANDS = ("generate", "prefill", "decode", "inspect", "convert", "worker", "plan", "info")
+_COMMANDS = (
+    "generate",
+    "prefill",
+    "decode",
+    "inspect",
+    "store",
+    "convert",
+    "worker",
+    "plan",
+    "info",
+)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -10,7 +10,7 @@ import os
 import re
 import threading
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from .._numbers import Integers, integers, maybe_integers, maybe_spans
 from .._sequences import describe
 from ..cache import CacheStats, PagedKVCache
 from ..errors import SnapshotError
-from ..stores._locations import Location
+from ..stores import Store
+from ..stores._locations import Location, tiers_of
 from ..transfer import Transfer
 from .session import Session
 from .worker import on_workers, rank
@@ -233,10 +234,17 @@ class ShardedCache:
                 self._stepping = False
 
     def attach_store(
-        self, location: Location, *, rank: int, ttl: float = 300.0, timeout: float = 60.0
+        self,
+        location: Location | Sequence[Location],
+        *,
+        rank: int,
+        ttl: float = 300.0,
+        timeout: float = 60.0,
     ) -> None:
         """`Transfer.attach` on every worker, each of which opens the store for itself."""
-        self._run("attach", os.fspath(location), rank, ttl, timeout)
+        if isinstance(last := tiers_of(location)[-1], Store):
+            raise TypeError("each worker opens the store for itself, so give a path or a URL")
+        self._run("attach", os.fspath(last), rank, ttl, timeout)
 
     def save(
         self,

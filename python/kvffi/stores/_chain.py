@@ -5,14 +5,18 @@ from __future__ import annotations
 import hashlib
 import json
 import struct
+import time
 from collections.abc import Iterator
 
 from .. import _ffi, _snapshot
 from .._sequences import SequenceRef
 from ..cache import PagedKVCache
+from ._ranks import ranked
 
 # A hit recomputes what follows its last whole chunk, so chunks are short.
 CHUNK_TOKENS = 32
+
+_RANK_STEP = 1000  # nanoseconds: the finest that every store tells apart
 
 
 def runs_of(spans: list[tuple[int, int]]) -> Iterator[range]:
@@ -31,7 +35,7 @@ class Chain:
     """One key for each whole chunk: a SHA-256 chain over all that its contents depend on.
 
     A chunk's entry has the layers that free nothing. Each window group has an entry of its own,
-    but only for the chunks before a checkpoint.
+    but only for the chunks before a checkpoint. The keys are ranked as one use, at this moment.
     """
 
     def __init__(self, cache: PagedKVCache, tokens: list[int], salt: str) -> None:
@@ -54,24 +58,33 @@ class Chain:
                 chunk += struct.pack("<q", window)
             digest = hashlib.sha256(digest + chunk).digest()
             self._causal_keys.append(f"prefix:{digest.hex()}")
-        self.keys = list(self._causal_keys)
+        self._used_at = time.time_ns() // _RANK_STEP * _RANK_STEP
+        self.keys = [self._ranked(key, index) for index, key in enumerate(self._causal_keys)]
         self._runs: list[range] = []
 
     def tokens_of(self, index: int) -> list[int]:
         return self.tokens[index * CHUNK_TOKENS : (index + 1) * CHUNK_TOKENS]
 
     def window_key(self, index: int, layer: int) -> str:
-        return f"{self.keys[index]}/layer/{layer}"
+        return self._ranked(f"{self.keys[index]}/layer/{layer}", index, -1)
 
     def run_key(self, index: int) -> str:
         """Its entry says how many chunks the run has that starts at this one."""
-        return f"{self._causal_keys[index]}/run"
+        return self._ranked(f"{self._causal_keys[index]}/run", index, 1)
+
+    def every_key(self, chunks: int) -> list[str]:
+        """All that a store may have of this many chunks, from the highest rank down."""
+        keys, run_starts = [], {run.start for run in self._runs}
+        for index in range(chunks):
+            keys += [self.run_key(index)] if index in run_starts else []
+            keys += [self.keys[index], *(self.window_key(index, layer) for layer in self.windows)]
+        return keys
 
     def tie(self, run: range) -> None:
         """A run's chunks depend on its later tokens too, so they are named after its last."""
         self._runs.append(run)
         for index in run:
-            self.keys[index] = f"{self._causal_keys[run[-1]]}/{index}"
+            self.keys[index] = self._ranked(f"{self._causal_keys[run[-1]]}/{index}", index)
 
     def is_inside_run(self, chunks: int) -> bool:
         return any(run.start < chunks < run.stop for run in self._runs)
@@ -92,6 +105,9 @@ class Chain:
             start,
             start + CHUNK_TOKENS,
             tokens=self.tokens_of(index),
-            salt=self.keys[index],
+            salt=str(self.keys[index]),
             layers=layers if self.windows else None,
         )
+
+    def _ranked(self, key: str, index: int, above_chunk: int = 0) -> str:
+        return ranked(key, self._used_at - (3 * index + 1 - above_chunk) * _RANK_STEP)

@@ -39,6 +39,15 @@ class Loader:
                 if self.found_damage or not self._find_run(courier, first):
                     return
 
+    def keys_in_use(self) -> list[str]:
+        """Those of all the sequence's chunks, the ones that it had before `load` too."""
+        facts = describe(self._cache, self._seq_id)
+        chunks = min(facts.length // CHUNK_TOKENS, len(self._chain.keys))
+        for run in runs_of(facts.spans):
+            if run.stop <= chunks:
+                self._chain.tie(run)
+        return self._chain.every_key(chunks)
+
     def settle(self) -> int:
         """Cuts the sequence to where it can go on from, if loading stopped elsewhere."""
         facts = describe(self._cache, self._seq_id)
@@ -116,7 +125,7 @@ class Loader:
             if index == first and self._cache.length(self._seq_id) > index * CHUNK_TOKENS:
                 self._cut(index * CHUNK_TOKENS)
             try:
-                tokens, key = chain.tokens_of(index), chain.keys[index]
+                tokens, key = chain.tokens_of(index), str(chain.keys[index])
                 _snapshot.append(self._cache, self._seq_id, *entries, tokens=tokens, salt=key)
             except SnapshotError as error:
                 self._drop_from(courier, index, error)

@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from typing import TypeAlias
 from urllib.parse import unquote
 
 from .._numbers import check_seconds
 from ._folder import FolderStore
+from ._memory import MemoryStore
 from ._store import Store
 from ._valkey import SCHEMES, ValkeyStore
 
 Location: TypeAlias = str | os.PathLike[str]
+Stores: TypeAlias = Store | Location | Sequence[Store | Location]
+"""One store, or several as tiers, fastest first."""
 
 
 def open_store(location: Location, *, timeout: float = 5.0, max_bytes: int | None = None) -> Store:
-    """The store at a folder's path or a server's URL. Nothing is touched until it is used.
+    """The store at a folder's path or a server's URL. Nothing is created until it is used.
 
     Args:
         location: A path, or `valkey://[[USER]:PASSWORD@]HOST[:PORT][/DB]`. The scheme may also be
-            `redis`, `valkeys` or `rediss` (TLS), or `unix`.
+            `redis`, `valkeys` or `rediss` (TLS), or `unix`. `memory://` makes a new store in this
+            process's memory.
         timeout: Seconds after which a silent server or a locked folder raises `StoreError`.
-        max_bytes: A folder's size limit, which it then remembers. A new folder has 10 GiB.
+        max_bytes: The size limit of memory, 1 GiB by default; or of a folder, which remembers it.
+            A new folder has 10 GiB.
     """
     check_seconds("timeout", timeout)
     if not isinstance(location, str | os.PathLike):
@@ -31,9 +37,15 @@ def open_store(location: Location, *, timeout: float = 5.0, max_bytes: int | Non
     if not text.strip():
         raise ValueError("the store's location is empty; give a folder or a valkey:// URL")
     scheme, _, rest = text.strip().partition("://")
+    if text.strip().lower().startswith("memory://"):
+        if rest:
+            raise ValueError("nothing may follow memory://; pass the size limit as max_bytes")
+        return MemoryStore(max_bytes)
     if rest and scheme.lower() in SCHEMES:
         if max_bytes is not None:
-            raise ValueError("a size limit is for a folder; give the server a `maxmemory` instead")
+            raise ValueError(
+                "a size limit is for a folder or memory; give the server a `maxmemory` instead"
+            )
         return ValkeyStore(f"{scheme.lower()}://{rest}", timeout)
     if scheme.lower() == "file" and rest.startswith("/"):
         text = unquote(rest)
@@ -46,5 +58,13 @@ def open_store(location: Location, *, timeout: float = 5.0, max_bytes: int | Non
     return FolderStore(text, timeout, max_bytes)
 
 
-def as_store(store: Store | Location) -> Store:
-    return store if isinstance(store, Store) else open_store(store)
+def tiers_of(stores: Stores) -> list[Store | Location]:
+    if isinstance(stores, Store | str | bytes | os.PathLike) or not isinstance(stores, Sequence):
+        return [stores]
+    if not stores:
+        raise ValueError("the list of tiers is empty; give at least one store")
+    return list(stores)
+
+
+def open_tiers(stores: Stores) -> list[Store]:
+    return [tier if isinstance(tier, Store) else open_store(tier) for tier in tiers_of(stores)]

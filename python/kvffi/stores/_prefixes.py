@@ -1,32 +1,26 @@
-"""A store as the second tier of a cache's prefixes."""
+"""Stores as the lower tiers of a cache's prefixes."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
-import logging
-import threading
-import time
-from collections.abc import Iterator
+import weakref
 
 from .. import _ffi
 from .._numbers import Integers, check_seconds, integer, integers
 from ..cache import PagedKVCache, check_cache
 from ._chain import CHUNK_TOKENS, Chain
-from ._courier import Courier
+from ._forks import BOOKKEEPING
 from ._loading import Loader
-from ._locations import Location, as_store
-from ._saving import Entry, entries_of
-from ._store import Bytes, Store, StoreError
-
-_REST_SECONDS = 10.0  # after a failure, so that not every prompt waits for a store that is down
-_LOG = logging.getLogger("kvffi.stores")
+from ._locations import Stores, open_tiers
+from ._saving import entries_of
+from ._spilling import Spiller
+from ._tier import Tier, TierStats
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PrefixStats:
-    """Each prompt for which the store was needed is a hit or a miss."""
+    """Sums over the tiers. Each prompt for which they were needed is a hit or a miss."""
 
     hits: int = 0
     misses: int = 0
@@ -34,114 +28,170 @@ class PrefixStats:
     stored_tokens: int = 0
     damaged_entries: int = 0
     failures: int = 0
-    """How often the store was found down, slow or full."""
+    """How often a store was found down, slow or full."""
+    tiers: tuple[TierStats, ...] = dataclasses.field(default=(), compare=False)
+    """Fastest first. `==` leaves them out."""
 
 
 class PrefixStore:
-    """`add_sequence` and `publish` for a cache, with a store behind its memory.
+    """`add_sequence` and `publish` for a cache, with stores behind its memory.
 
-    Trouble with the store costs time, never an answer: it is counted, logged as a warning, and the
+    Trouble with a store costs time, never an answer: it is counted, logged as a warning, and the
     caller computes the tokens. Calls may come from several threads.
 
     Args:
-        store: A `Store`, or a location for `open_store`.
-        timeout: The seconds that a call may wait for the store, beyond what its data would take
+        store: A `Store`, or a location for `open_store`, or a list of them as tiers, fastest first.
+        timeout: The seconds that a call may wait for a store, beyond what its data would take
             at 10 MB a second.
         ttl: Seconds after which new entries expire. By default they stay until they are evicted.
+        spill: Write all that the cache publishes, by any call, in the background. That goes on
+            until `close`, or until nothing refers to this object.
     """
 
     def __init__(
         self,
         cache: PagedKVCache,
-        store: Store | Location,
+        store: Stores,
         *,
         timeout: float = 5.0,
         ttl: float | None = None,
+        spill: bool = False,
     ) -> None:
         check_cache(cache)
         check_seconds("timeout", timeout)
         check_seconds("ttl", ttl, optional=True)
-        self._cache, self._store, self._timeout, self._ttl = cache, as_store(store), timeout, ttl
+        if spill not in (True, False):
+            raise TypeError(f"spill must be True or False, but is {spill!r}")
+        self._cache, self._tiers = cache, [Tier(own, timeout, ttl) for own in open_tiers(store)]
         self._counts: collections.Counter[str] = collections.Counter()
-        self._counting = threading.Lock()
-        self._resting_until = {"read": 0.0, "write": 0.0}  # a full store can still be read
-        Chain(cache, [], "")  # refuses an empty model id
+        self._keys([], "")  # refuses an empty model id
+        self._spillers = {tier: Spiller(cache, tier) for tier in self._tiers if spill}
+        self._stop_spilling = weakref.finalize(self, _stop, self._spillers)  # also at exit
+        for spiller in self._spillers.values():
+            spiller.start()
 
     def add_sequence(self, seq_id: int, *, tokens: Integers, salt: str = "") -> int:
         """Starts a sequence on its longest prefix, in memory or stored, and returns its length."""
         seq_id, prompt = integer("seq_id", seq_id), integers("tokens", tokens)
-        chain = Chain(self._cache, prompt[:-1], salt)  # sampling needs the last token's logits
+        self._keys([], salt)  # refuses before the sequence is added
         may_reuse = _ffi.get("kvffi._prefix.may_reuse")(self._cache, len(prompt))
-        in_memory = self._cache.add_sequence(seq_id, tokens=prompt, salt=salt)
-        if not may_reuse or in_memory >= len(chain.keys) * CHUNK_TOKENS:
+        most = (len(prompt) - 1) // CHUNK_TOKENS * CHUNK_TOKENS  # sampling needs the last's logits
+        length = in_memory = self._cache.add_sequence(seq_id, tokens=prompt, salt=salt)
+        if not may_reuse or in_memory >= most:
             return in_memory
         try:
-            loader = Loader(chain, seq_id, self._store)
-            with self._forgiving("read") as courier:
-                if courier:
-                    loader.load(courier)
-            self._count(damaged_entries=int(loader.found_damage))
-            if (length := loader.settle()) > in_memory:
-                self._cache.publish(seq_id, prompt, salt=salt)
+            faster_than_a_hit: list[Tier] = []
+            for place, tier in enumerate(self._tiers):
+                before = length
+                if before < most and (length := self._load(tier, seq_id, prompt, salt)) > before:
+                    faster_than_a_hit = self._tiers[:place]
+            if faster_than_a_hit and not self._spilling():  # a spiller writes what was published
+                self._save(faster_than_a_hit, seq_id, prompt[:length], salt)
         except BaseException:
-            self._cache.remove_sequence(seq_id)
+            if seq_id in self._cache:
+                self._cache.remove_sequence(seq_id)
             raise
-        if length > in_memory:
-            self._count(hits=1, loaded_tokens=length - in_memory)
-            return length
-        self._count(misses=1)
-        if length < in_memory:  # it was cut back for a chunk that then failed
+        self._count("hits" if length > in_memory else "misses")
+        return length
+
+    def publish(self, seq_id: int, tokens: Integers, *, salt: str = "") -> None:
+        """Publishes in memory, and stores the whole chunks that each tier lacks.
+
+        With `spill` it returns at once, and otherwise when they are written.
+        """
+        seq_id, prompt = integer("seq_id", seq_id), integers("tokens", tokens)
+        self._keys([], salt)  # refuses before anything is published
+        reusable = _ffi.get("kvffi._prefix.publish")(self._cache, seq_id, prompt, salt)
+        if not self._spilling():
+            self._save(self._tiers, seq_id, prompt[:reusable], salt)
+
+    def flush(self) -> bool:
+        """Waits until all that the cache has published is written, as far as each tier has room.
+
+        A tier that was being passed over is tried again. Returns False if any failed.
+        """
+        spillers = self._spilling()
+        makeshift = {tier: Spiller(self._cache, tier) for tier in self._tiers if not spillers}
+        try:
+            written = [spiller.flush() for spiller in (spillers or makeshift).values()]
+        finally:
+            _stop(makeshift)
+        return all(written)
+
+    def close(self) -> None:
+        """Ends spilling, without a flush. The object goes on as if it had no `spill`."""
+        self._stop_spilling()
+
+    def stats(self) -> PrefixStats:
+        """What the stores have done for this object."""
+        dropped = {tier: spiller.dropped_tokens() for tier, spiller in self._spillers.items()}
+        tiers = tuple(tier.stats(dropped.get(tier, 0)) for tier in self._tiers)
+        with BOOKKEEPING:
+            counts = dict(self._counts)
+        return PrefixStats(
+            **counts,
+            loaded_tokens=sum(tier.hit_tokens for tier in tiers),
+            stored_tokens=sum(tier.spilled_tokens for tier in tiers),
+            failures=sum(tier.failures for tier in tiers),
+            tiers=tiers,
+        )
+
+    def _keys(self, tokens: list[int], salt: str) -> list[str]:
+        return Chain(self._cache, tokens, salt).keys
+
+    def _load(self, tier: Tier, seq_id: int, prompt: list[int], salt: str) -> int:
+        """Lengthens the sequence from one tier, and returns its length."""
+        before = self._cache.length(seq_id)
+        with tier.forgiving("read") as courier:
+            if courier is None:
+                return before
+            loader = Loader(Chain(self._cache, prompt[:-1], salt), seq_id, tier.store)
+            loader.load(courier)
+            if self._cache.length(seq_id) > before:
+                tier.note_use(courier, loader.keys_in_use())
+        if loader.found_damage:
+            self._count("damaged_entries")
+        if (length := loader.settle()) > before:
+            self._cache.publish(seq_id, prompt, salt=salt)
+            tier.count(hit_tokens=length - before)
+            if spiller := self._spilling().get(tier):
+                spiller.mark_stored(prompt[:length], salt, before)
+        elif length < before:  # it was cut back for a chunk that then failed
             self._cache.remove_sequence(seq_id)
             return self._cache.add_sequence(seq_id, tokens=prompt, salt=salt)
         return length
 
-    def publish(self, seq_id: int, tokens: Integers, *, salt: str = "") -> None:
-        """Publishes in memory, and stores the whole chunks that the store lacks."""
-        seq_id, prompt = integer("seq_id", seq_id), integers("tokens", tokens)
-        Chain(self._cache, [], salt)  # refuses before anything is published
-        reusable = _ffi.get("kvffi._prefix.publish")(self._cache, seq_id, prompt, salt)
-        chain = Chain(self._cache, prompt[:reusable], salt)
-        with self._forgiving("write") as courier:
-            if courier:
-                with entries_of(chain, seq_id) as entries:
-                    self._save(courier, entries)
+    def _save(self, tiers: list[Tier], seq_id: int, tokens: list[int], salt: str) -> None:
+        chain = Chain(self._cache, tokens, salt)
+        with entries_of(chain, seq_id) as entries:
+            for tier in tiers:
+                stored = 0
+                with tier.forgiving("write") as courier:
+                    for length in tier.save(courier, chain, entries) if courier else ():
+                        stored = length
+                tier.count(dropped_tokens=sum(entry.tokens for entry in entries) - stored)
 
-    def stats(self) -> PrefixStats:
-        """What the store has done for this object."""
-        with self._counting:
-            return PrefixStats(**self._counts)
+    def _spilling(self) -> dict[Tier, Spiller]:
+        """Empty unless it spills. The child of a fork gets threads of its own here."""
+        if not self._stop_spilling.alive:
+            return {}
+        for tier, old in self._spillers.items():
+            if old.is_inherited:
+                new = Spiller(self._cache, tier)
+                with BOOKKEEPING:
+                    if self._spillers[tier] is not old:  # another thread came first
+                        continue
+                    self._spillers[tier] = new
+                old.stop()
+                tier.count(dropped_tokens=old.dropped_tokens())
+                new.start()
+        return self._spillers
 
-    def _save(self, courier: Courier, entries: list[Entry]) -> None:
-        def put(entry: Entry, data: Bytes) -> None:
-            self._store.put(entry.key, data, ttl=self._ttl)
-            self._count(stored_tokens=entry.tokens)
+    def _count(self, name: str) -> None:
+        with BOOKKEEPING:
+            self._counts[name] += 1
 
-        # Backwards, so that eviction takes a prefix's end before the start that the rest needs.
-        for entry in reversed(entries):
-            if courier.wait(courier.send(self._store.exists, entry.key)):
-                continue
-            try:
-                data = entry.make()
-            except ValueError:
-                continue
-            courier.moved(len(data))
-            courier.wait(courier.send(put, entry, data))
 
-    @contextlib.contextmanager
-    def _forgiving(self, work: str) -> Iterator[Courier | None]:
-        """A courier, or None while the store rests. A `StoreError` inside only ends the block."""
-        if time.monotonic() < self._resting_until[work]:
-            yield None
-            return
-        try:
-            with Courier(self._store, self._timeout) as courier:
-                yield courier
-        except StoreError as error:
-            for stopped in {work, "write"}:
-                self._resting_until[stopped] = time.monotonic() + _REST_SECONDS
-            self._count(failures=1)
-            _LOG.warning("%s; going on without it", error)
-
-    def _count(self, **counts: int) -> None:
-        with self._counting:
-            self._counts.update(counts)
+def _stop(spillers: dict[Tier, Spiller]) -> None:
+    for spiller in spillers.values():
+        spiller.stop()

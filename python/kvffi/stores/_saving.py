@@ -1,31 +1,35 @@
-"""Writes the chunks of a published sequence that a store lacks."""
+"""Lists the entries that a store should have of a published prefix."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from .. import _ffi
 from .._sequences import SequenceRef, describe, release
 from ._chain import CHUNK_TOKENS, Chain, runs_of
 from ._store import Bytes
 
+WindowSources: TypeAlias = dict[tuple[int, int], SequenceRef]
+"""Who has a window group's pages, by chunk and by the group's first layer."""
+
 
 class Entry(NamedTuple):
     key: str
     make: Callable[[], Bytes]
-    """Raises `ValueError` if another thread has since slid, cut or outdated its tokens."""
+    """Raises `ValueError` if another thread has since slid, cut, evicted or outdated its tokens."""
     tokens: int
     """How many it adds to a prefix."""
 
 
-@contextlib.contextmanager
-def entries_of(chain: Chain, sequence: SequenceRef) -> Iterator[list[Entry]]:
-    """All that a store should have of the sequence, head first. They can be made in the block."""
+def list_entries(
+    chain: Chain, source: SequenceRef, spans: list[tuple[int, int]], windows: WindowSources
+) -> list[Entry]:
+    """All that a store should have of the chain, head first. A chunk follows what belongs to it."""
     entries: list[list[Entry]] = [[] for _ in chain.keys]
-    for run in runs_of(describe(chain.cache, sequence).spans):
+    for run in runs_of(spans):
         if run.stop > len(chain.keys):
             del entries[run.start :]
             break
@@ -33,20 +37,27 @@ def entries_of(chain: Chain, sequence: SequenceRef) -> Iterator[list[Entry]]:
         count = functools.partial(str(len(run)).encode, "ascii")
         entries[run.start].append(Entry(chain.run_key(run.start), count, 0))
     for index, own in enumerate(entries):
-        make = functools.partial(chain.encode, sequence, index, None)
+        for layer in chain.windows:
+            if (holder := windows.get((index, layer))) is not None:
+                make = functools.partial(chain.encode, holder, index, layer)
+                own.append(Entry(chain.window_key(index, layer), make, 0))
+        make = functools.partial(chain.encode, source, index, None)
         own.append(Entry(chain.keys[index], make, CHUNK_TOKENS))
+    return [entry for own in entries for entry in own]
+
+
+@contextlib.contextmanager
+def entries_of(chain: Chain, sequence: SequenceRef) -> Iterator[list[Entry]]:
+    """`list_entries` for a published sequence. They can be made within the block."""
     with contextlib.ExitStack() as held:
-        seen = set()
+        windows: WindowSources = {}
         for holder in _window_holders(chain, sequence, held):
             facts = describe(chain.cache, holder)
-            end = min(len(entries), facts.length // CHUNK_TOKENS)
             for layer in chain.windows:
-                for index in range(-(-facts.firsts[layer] // CHUNK_TOKENS), end):
-                    if (key := chain.window_key(index, layer)) not in seen:
-                        seen.add(key)
-                        make = functools.partial(chain.encode, holder, index, layer)
-                        entries[index].append(Entry(key, make, 0))
-        yield [entry for own in entries for entry in own]
+                first = -(-facts.firsts[layer] // CHUNK_TOKENS)
+                for index in range(first, facts.length // CHUNK_TOKENS):
+                    windows.setdefault((index, layer), holder)
+        yield list_entries(chain, sequence, describe(chain.cache, sequence).spans, windows)
 
 
 def _window_holders(

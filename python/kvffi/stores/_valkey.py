@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import math
 import re
+import socket
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 from .._numbers import check_seconds
-from ._store import Bytes, Store, StoreError, key_bytes
+from ._ranks import Listed, RankingStore
+from ._store import Bytes, StoreError, key_bytes
+from ._valkey_eviction import PREFIX, RANKS, Evictor
 
 SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
 
-_PREFIX = b"kvffi:"
 _LARGEST_ENTRY = 512 << 20  # the server hangs up on more
+_PIECE_BYTES = 1 << 17
 
 
-class ValkeyStore(Store):
-    """The server does the expiring and the evicting."""
+class ValkeyStore(RankingStore):
+    """The server does the expiring, and the evicting unless the `Evictor` comes first."""
 
     def __init__(self, url: str, timeout: float) -> None:
         try:
@@ -42,7 +49,9 @@ class ValkeyStore(Store):
             self._pool.connection_class(**self._pool.connection_kwargs)  # only checks the options
         except (TypeError, ValueError, valkey.ValkeyError):
             raise ValueError(f"the URL of {self} has an unknown or bad option after `?`") from None
+        self._pool.connection_class = _sending_in_pieces(self._pool.connection_class)
         self._client: Any = valkey.Valkey(connection_pool=self._pool)
+        self._evictor = Evictor(self._client)
 
     def __str__(self) -> str:
         return self._name
@@ -58,6 +67,9 @@ class ValkeyStore(Store):
             raise StoreError(f"{self} takes entries of up to 512 MiB, not of {view.nbytes:,} bytes")
         expiry = () if ttl is None else ("PX", math.ceil(ttl * 1000))
         condition = () if replace else ("NX",)
+        with self._errors():
+            if not self._evictor.admit(key, view.nbytes):
+                return False
         return bool(self._command("SET", key, bytes(data), *expiry, *condition))
 
     def take(self, key: str) -> bytes | None:
@@ -70,19 +82,73 @@ class ValkeyStore(Store):
     def exists(self, key: str) -> bool:
         return bool(self._command("TOUCH", key))
 
+    def exist(self, keys: Sequence[str]) -> list[bool]:
+        with self._errors():
+            pipeline = self._client.pipeline(transaction=False)
+            for key in keys:
+                pipeline.touch(self.name_of(key))
+            found = list(map(bool, pipeline.execute()))
+            self._evictor.note_uses(list(itertools.compress(keys, found)))
+        return found
+
+    def limit(self) -> int | None:
+        with self._errors():
+            return self._evictor.limit()
+
+    def listing(self) -> Iterator[Listed]:
+        with self._errors():
+            for name in set(self._client.scan_iter(PREFIX + b"*", count=1000)) - {RANKS}:
+                if (size := self._client.strlen(name)) or self._client.exists(name):
+                    yield Listed(name, size, functools.partial(self._read_head, name))
+
+    def name_of(self, key: str) -> bytes:
+        return PREFIX + key_bytes(key)
+
     def close(self) -> None:
         self._pool.disconnect()
 
+    def _read_head(self, name: bytes, count: int) -> bytes:
+        with self._errors():
+            return bytes(self._client.getrange(name, 0, count - 1))
+
     def _command(self, name: str, key: str, *arguments: object) -> Any:
+        with self._errors():
+            return self._client.execute_command(name, self.name_of(key), *arguments)
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
         import valkey
 
         try:
-            return self._client.execute_command(name, _PREFIX + key_bytes(key), *arguments)
+            yield
         except (valkey.ValkeyError, OSError) as error:
             # A server that does not know a command, AUTH included, repeats its arguments.
             reason = re.split(", with args", str(error))[0].rstrip(".")
-        # Raised out here, so that no traceback shows the first error.
-        raise StoreError(f"cannot use the store {self}: {reason}")
+            error.args, error.__context__, error.__cause__ = (reason,), None, None
+            raise StoreError(f"cannot use the store {self}: {reason}") from None
+
+
+@functools.cache
+def _sending_in_pieces(connection_class: Any) -> Any:
+    """A socket's timeout bounds a whole `sendall`. With small pieces it bounds only silence."""
+
+    class Connection(connection_class):  # type: ignore[misc]
+        def _connect(self) -> socket.socket:
+            connected: socket.socket = super()._connect()
+            # Or megabytes could still be waiting in the kernel when the wait for the reply begins.
+            with contextlib.suppress(OSError, AttributeError):  # not TCP, or not on this system
+                connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _PIECE_BYTES)
+            return connected
+
+        def send_packed_command(self, command: Sequence[Bytes], check_health: bool = True) -> None:
+            pieces = [
+                memoryview(part)[start : start + _PIECE_BYTES]
+                for part in command
+                for start in range(0, len(part), _PIECE_BYTES)
+            ]
+            super().send_packed_command(pieces, check_health)
+
+    return Connection
 
 
 def _public_name(url: str) -> str:

@@ -22,8 +22,7 @@ from ..request_cache import (
     content_of,
     key_numbers,
 )
-from ..stores import Store
-from ..stores._locations import Location, as_store
+from ..stores._locations import Stores, open_tiers
 from ._disagg import Endpoint
 from ._protocol import Channel, Download, PollDeadline, Record, as_bytes
 from ._receiving import receive, receive_sequence
@@ -39,16 +38,17 @@ class Transfer:
     Sending a key again replaces what the store has under it. Calls may come from several threads.
 
     Args:
-        store: A `Store`, or a location for `open_store`.
+        store: A `Store`, or a location for `open_store`. Of a list of tiers it uses the last,
+            since both sides must reach the same one.
         manager: Where keys are looked up and bound. By default, the process's own.
         ttl: Seconds from the start of a send until the store drops it, collected or not.
     """
 
     def __init__(
-        self, store: Store | Location, *, manager: KvCacheManager | None = None, ttl: float = 300.0
+        self, store: Stores, *, manager: KvCacheManager | None = None, ttl: float = 300.0
     ) -> None:
         check_seconds("ttl", ttl)
-        self.store = as_store(store)
+        self.store = open_tiers(store)[-1]
         self.manager = KvCacheManager.default() if manager is None else manager
         self._ttl = ttl
 

@@ -1,0 +1,109 @@
+"""Evicts the lowest-ranked chunks from a Valkey or Redis server, just before it would evict itself.
+
+The server's LRU compares a few random keys on a clock of whole seconds (evict.c in its source). So
+it takes chunks from anywhere in a prefix, and each one makes all that follow it useless. It evicts
+only when a command arrives while it is over `maxmemory`, so staying under that keeps it from
+choosing. The ranks are a sorted set on the server, which all writers share.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ._ranks import RankedKey, outranks
+from ._store import key_bytes
+
+PREFIX = b"kvffi:"
+RANKS = PREFIX + b"\xffranks"  # not UTF-8, so no entry's key
+
+_RECHECK_SECONDS = 1.0  # for a server that does not evict, or refuses one of these commands
+_HEADROOM_BYTES = 1 << 18  # and 1% of the limit: for the buffers of other connections
+# With less of the server's data, the chunks do not yield to the rest, which may be long unused.
+_LEAST_SHARE = 2 / 3
+_BATCH = 16
+_MOST_BATCHES = 256
+
+
+class Evictor:
+    """Does nothing unless the server has a `maxmemory` and one of the `allkeys` policies."""
+
+    def __init__(self, client: Any) -> None:
+        self._client, self._idle_until = client, 0.0
+
+    def limit(self) -> int | None:
+        with self._unless_refused():
+            return int(self._client.info("memory").get("maxmemory", 0)) or None
+        return None
+
+    def note_uses(self, keys: Sequence[str]) -> None:
+        with self._unless_refused():
+            if self._memory():
+                self._rank(keys)
+
+    def admit(self, key: str, size: int) -> bool:
+        """Makes room for an entry, and ranks it. False if what would have to go outranks it."""
+        with self._unless_refused():
+            if memory := self._memory():
+                limit = memory["maxmemory"]
+                used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
+                # The allocator rounds a value up by as much as a quarter.
+                excess = used + size * 3 // 2 + _HEADROOM_BYTES + limit // 100 - limit
+                data_bytes = used - memory.get("used_memory_startup", 0)
+                if excess > 0 and size < limit // 2 and not self._evict(key, excess, data_bytes):
+                    return False
+                self._rank([key])
+        return True
+
+    def _rank(self, keys: Sequence[str]) -> None:
+        ranked = [key for key in keys if isinstance(key, RankedKey)]
+        if ranked:  # in microseconds, which a score holds exactly
+            scores = {PREFIX + key_bytes(key): key.rank // 1000 for key in ranked}
+            self._client.zadd(RANKS, scores, gt=True)
+
+    def _evict(self, key: str, excess: int, data_bytes: int) -> bool:
+        has_share = False
+        for _ in range(_MOST_BATCHES):
+            if not (coldest := self._client.zrange(RANKS, 0, _BATCH - 1, withscores=True)):
+                break
+            pipeline = self._client.pipeline(transaction=False)
+            for name, _ in coldest:
+                pipeline.memory_usage(name)
+            *sizes, count = pipeline.zcard(RANKS).execute()
+            if gone := [name for (name, _), size in zip(coldest, sizes, strict=True) if not size]:
+                self._client.zrem(RANKS, *gone)
+                continue
+            has_share = has_share or count * sum(sizes) / len(sizes) >= _LEAST_SHARE * data_bytes
+            if not has_share:
+                break
+            victims = []
+            for (name, score), size in zip(coldest, sizes, strict=True):
+                if excess > 0 and not outranks(int(score) * 1000, key):
+                    victims.append(name)
+                    excess -= size
+            if victims:
+                pipeline.delete(*victims).zrem(RANKS, *victims).execute()
+            if excess <= 0 or not victims:
+                return excess <= 0
+        return True
+
+    def _memory(self) -> dict[str, Any] | None:
+        if time.monotonic() < self._idle_until:
+            return None
+        memory: dict[str, Any] = self._client.info("memory")
+        if memory.get("maxmemory") and memory.get("maxmemory_policy", "").startswith("allkeys"):
+            return memory
+        self._idle_until = time.monotonic() + _RECHECK_SECONDS
+        return None
+
+    @contextlib.contextmanager
+    def _unless_refused(self) -> Iterator[None]:
+        """A replica, or a user with few permissions, leaves eviction to the server."""
+        import valkey
+
+        try:
+            yield
+        except valkey.ResponseError:
+            self._idle_until = time.monotonic() + _RECHECK_SECONDS
