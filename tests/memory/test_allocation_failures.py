@@ -36,6 +36,7 @@ def test_every_allocation_of_every_call(allocator, settings):
     assert min(counts[call] for call in ("prefill", "tree", "load", "pull")) > 5, counts
     # Making room must never need any.
     assert [counts[call] for call in ("pop", "remove", "clear", "release")] == [0] * 4, counts
+    assert counts.get("clear with a backlog", 0) == 0, counts
 
 
 def test_a_process_that_reaches_its_limit():

@@ -23,13 +23,20 @@ LIMIT = 60 * CHUNK_BYTES
 EVICTING = ("--maxmemory", "3500kb", "--maxmemory-policy", "allkeys-lru")
 
 
-@pytest.fixture(params=["memory", "folder", "valkey", "own"])
+class Wrapper(OwnStore):
+    """A user's store that passes its calls on."""
+
+    def __init__(self, inner):
+        self.get, self.put, self.exists, self.inner = inner.get, inner.put, inner.exists, inner
+
+
+@pytest.fixture(params=["memory", "folder", "valkey", "own", "wrapped valkey"])
 def small(request, tmp_path):
     """Has room for 50 to 110 chunks."""
-    if request.param == "valkey":
+    if request.param.endswith("valkey"):
         request.getfixturevalue("valkey_server")  # or it is skipped
         with ValkeyServer(*EVICTING) as server, kvffi.open_store(server.url) as store:
-            yield store
+            yield store if request.param == "valkey" else Wrapper(store)
     elif request.param == "own":
         yield OwnStore(capacity=55)
     else:
@@ -62,10 +69,11 @@ def test_a_hit_on_a_head_in_the_pool_keeps_that_head(small):
     lengths, probe = [1280], kvffi.PrefixStore(cache.cache, small)._keys(prompt(1, 1280), "")
     for number in range(2, 30):
         publish(small, number, 128)
-        if isinstance(small, OwnStore):
+        if type(small) is OwnStore:
             lengths.append(32 * sum(key in small.entries for key in probe))
         else:
-            lengths.append(survey(small).models["m"].reachable_tokens - 128 * (number - 1))
+            found = survey(getattr(small, "inner", small)).models["m"]
+            lengths.append(found.reachable_tokens - 128 * (number - 1))
         if lengths[-1] < 1280:
             break
     assert 640 < hit(small, 1, 1280) == lengths[-1] < 1280

@@ -80,7 +80,7 @@ class ValkeyStore(RankingStore):
         return bool(self._command("DEL", key))
 
     def exists(self, key: str) -> bool:
-        return bool(self._command("TOUCH", key))
+        return self.exist([key])[0]
 
     def exist(self, keys: Sequence[str]) -> list[bool]:
         with self._errors():

@@ -40,7 +40,7 @@ class Evictor:
 
     def note_uses(self, keys: Sequence[str]) -> None:
         with self._unless_refused():
-            if self._memory():
+            if any(isinstance(key, RankedKey) for key in keys) and self._memory():
                 self._rank(keys)
 
     def admit(self, key: str, size: int) -> bool:
