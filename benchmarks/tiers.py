@@ -81,7 +81,7 @@ def chats(name: str, count: int, length: int, turns: int) -> None:
                 text += answers["No spilling"]
     print(f"\n{count} chats of {length:,} tokens or more on {name}, {turns} turns each")
     print("(targets: the first token 10 times sooner, and decode at 0.95 or more)\n")
-    print("| Store | Reused | First token | Sooner by | Decode, first turn | Decode, later |")
+    print("| Store | Reused | First token | Sooner by | Decode speed | In first turns |")
     print("|---|---|---|---|---|---|")
     plain = hosts["No spilling"].reports
     plain_wait = statistics.median(report.prefill_seconds for report in plain[count:])
@@ -89,14 +89,13 @@ def chats(name: str, count: int, length: int, turns: int) -> None:
         later = host.reports[count:]
         reused = sum(x.reused_tokens for x in later) / sum(x.prompt_tokens for x in later)
         wait = statistics.median(report.prefill_seconds for report in later)
-        speeds = [
-            theirs.decode_seconds / own.decode_seconds
-            for theirs, own in zip(plain, host.reports, strict=True)
-        ]
-        print(
-            f"| {kind} | {reused:.0%} | {wait:.3f} s | {plain_wait / wait:.1f} "
-            f"| {statistics.median(speeds[:count]):.3f} | {statistics.median(speeds[count:]):.3f} |"
+        speed, first_speed = (
+            sum(x.decode_seconds for x in plain[:stop])
+            / sum(x.decode_seconds for x in host.reports[:stop])
+            for stop in (None, count)
         )
+        cells = f"{wait:.3f} s | {plain_wait / wait:.1f} | {speed:.3f} | {first_speed:.3f}"
+        print(f"| {kind} | {reused:.0%} | {cells} |")
     print(f"\nAll gave the same answer in {same} of {count * turns} turns.")
 
 

@@ -6,6 +6,7 @@ from tvm_ffi import Shape
 
 import kvffi
 import tvm_cache
+from kvffi.stores._survey import survey
 from reference import assert_close, attention, causal_mask
 from tvm_cache import HEADS, KV_HEADS, LAYER_WINDOW, Host, random_qkv
 
@@ -120,6 +121,8 @@ def test_a_store_offers_only_what_the_true_window_gives(rng, tmp_path, writer, r
     kvffi.PrefixStore(host.cache, tmp_path).publish(0, range(100))
     reader = kvffi.PrefixStore(started(WINDOW).cache, tmp_path)
     assert reader.add_sequence(1, tokens=range(100)) == reused
+    (holdings,) = survey(kvffi.open_store(tmp_path)).models.values()
+    assert holdings.reachable_tokens == 96  # each under its writer's window
 
 
 @pytest.mark.parametrize("window", [WINDOW, 1300])
