@@ -53,6 +53,7 @@ test-torch:
 
 bench:
 	$(MAKE) build VENV=.venv-bench BUILD=build/bench EXTRAS=bench
+	.venv-bench/bin/python -m pip install --quiet --no-deps zentorch==2.13.0.2 deprecated wrapt
 	.venv-bench/bin/python benchmarks/attention.py $(BENCH_ARGS)
 
 gpu-report: build

@@ -1,4 +1,4 @@
-"""Times one attention layer in kvffi, TVM, PyTorch, ONNX Runtime and OpenVINO.
+"""Times one attention layer in kvffi, TVM, PyTorch, zentorch, ONNX Runtime and OpenVINO.
 
 `make bench` installs the peers and runs this. The exit status is 1 if an output is wrong.
 """
@@ -64,8 +64,9 @@ def chosen_cases(args: argparse.Namespace) -> list[tuple[str, str]]:
     return cases or list(itertools.product(args.shapes or "AB", args.works or ["d4k"]))
 
 
-def chosen_contenders(args: argparse.Namespace, shape: str) -> list[str]:
-    wanted = args.contenders or ([OURS] if shape == "one-head" else plan.CONTENDERS)
+def chosen_contenders(args: argparse.Namespace, shape: str, work: str) -> list[str]:
+    alone = shape == "one-head" or work == "shared"  # compared only with itself
+    wanted = [OURS] if alone else args.contenders or plan.CONTENDERS
     return [name for name in plan.CONTENDERS if name in wanted or name.split(":")[0] in wanted]
 
 
@@ -85,7 +86,9 @@ def main() -> None:
     print(machine)
     probe, results = Probe(args.threads), []
     for shape, work in chosen_cases(args):
-        results.append(measure(shape, work, chosen_contenders(args, shape), probe, args.rounds))
+        results.append(
+            measure(shape, work, chosen_contenders(args, shape, work), probe, args.rounds)
+        )
         print(f"\n{report.case_text(results[-1])}", flush=True)
     reached = [target for result in results for target in targets(result, args.threads)]
     if reached:

@@ -24,8 +24,11 @@ def use_threads(count: int) -> None:
 
 def processor() -> str:
     """The processor's name, for the caption of a table."""
-    match = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return match[1] if match else platform.machine()
+    facts = dict(re.findall(r"^(.+?)\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    if "model name" not in facts:
+        return platform.machine()
+    # A virtual machine's name for it rarely tells the generation.
+    return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
 
 
 def settle(patience: float = 1.0) -> None:

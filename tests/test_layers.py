@@ -20,6 +20,7 @@ PYTHON = {
     "cli": {"stores", "transfer", "disco", "ktransformers", "llm"},
 }
 EXTRAS = {"valkey", "mpi4py", "huggingface_hub", "jinja2", "safetensors", "tokenizers"}
+EXTRAS |= {"bs4", "torch", "transformers"}
 
 
 def includes(path, opening='"'):
@@ -82,5 +83,5 @@ def test_imports():
         layer = path.relative_to(package).parts[0]
         used = {name[1] for name in imports(path) if name[0] == "kvffi" and name[1:]}
         assert used & set(PYTHON) <= PYTHON.get(layer, set()) | {layer}, path
-        if layer not in ("disco", "llm"):
+        if layer not in ("disco", "llm", "transformers"):
             assert not {name[0] for name in imports(path, at_once=True)} & {"tvm", *EXTRAS}, path

@@ -9,18 +9,20 @@ from typing import NamedTuple
 import timing
 
 from .plan import CONTENDERS, LONG, ONE_THREAD, SHAPES, WORKS, Contender
-from .probe import Probe
+from .probe import BFLOAT16, FMA, READ, Probe
 from .problem import PAGE, Problem, UnsupportedError
 
 OURS = "kvffi:float16"
 OURS_ON_LONG = "kvffi:320k"
+OURS_UNSHARED = "kvffi:unshared"
 OURS_ON_ONE_THREAD = "kvffi:1thread"
 
 
 class Score(NamedTuple):
     contender: Contender
     seconds: float  # for one layer
-    rate: float  # bytes a second in decode, floating-point operations a second in prefill
+    rate: float  # bytes or floating-point operations a second
+    share: float  # of the machine's limit
     error: float
     correct: bool
 
@@ -29,8 +31,7 @@ class Score(NamedTuple):
 class Result:
     shape: str
     work: str
-    prefill: bool
-    limit: float  # the probe's rate
+    limits: dict[str, float]  # the probe's rates
     scores: dict[str, Score]
     busy_cores: float  # what other processes used meanwhile
 
@@ -38,8 +39,18 @@ class Result:
     def title(self) -> str:
         return f"{self.shape}, {WORKS[self.work].title}"
 
-    def fastest_peer(self) -> Score | None:
-        peers = (score for score in self.scores.values() if score.contender.is_peer)
+    @property
+    def prefill(self) -> bool:
+        return WORKS[self.work].new > PAGE
+
+    def fastest_peer(self, of: str = OURS) -> Score | None:
+        """In prefill, where arithmetic sets the pace, of those that are at least as precise."""
+        any_precision = not self.prefill or (of in CONTENDERS and CONTENDERS[of].in_bfloat16)
+        peers = (
+            score
+            for score in self.scores.values()
+            if score.contender.is_peer and (any_precision or not score.contender.in_bfloat16)
+        )
         return min(peers, key=lambda score: score.seconds, default=None)
 
 
@@ -50,6 +61,12 @@ def _entries(
         yield name, CONTENDERS[name], problem
         if name == OURS and shape == "one-head":
             yield OURS_ON_ONE_THREAD, ONE_THREAD, problem
+        elif name == OURS and problem.work.shared:
+            yield (
+                OURS_UNSHARED,
+                CONTENDERS[name],
+                Problem(problem.shape, problem.work._replace(shared=0)),
+            )
         elif name == OURS and work == "d32k":
             long = CONTENDERS[name]._replace(title="kvffi float16, 320k")
             yield OURS_ON_LONG, long, Problem(problem.shape, LONG)
@@ -64,15 +81,18 @@ def measure(shape: str, work: str, names: Iterable[str], probe: Probe, rounds: i
         except UnsupportedError:
             continue
         entries[name] = contender, problem
-    prefill = case.work.new > PAGE
-    limit = probe.multiply_and_add if prefill else probe.read_bytes
+    probes = probe.peaks() if case.work.new > PAGE or case.work.shared else {READ: probe.read_bytes}
     disturbance = timing.Disturbance()
     calls = {name: runner.run for name, runner in runners.items()}
-    times = timing.alternate({"limit": limit, **calls}, rounds=rounds, budget=0.4 * rounds)
-    result = Result(shape, work, prefill, limit() / times["limit"], {}, disturbance.cores())
+    times = timing.alternate({**probes, **calls}, rounds=rounds, budget=0.4 * rounds)
+    limits = {name: run() / times[name] for name, run in probes.items()}
+    result = Result(shape, work, limits, {}, disturbance.cores())
     for name, (contender, problem) in entries.items():
         runner = runners[name]
         seconds, error = times[name] / runner.repeats, problem.error(runner.output())
-        rate = (problem.flops if prefill else runner.kv_bytes) / seconds
-        result.scores[name] = Score(contender, seconds, rate, error, error <= runner.tolerance)
+        rate = (runner.kv_bytes if READ in limits else problem.flops) / seconds
+        limit = limits.get(READ) or (contender.in_bfloat16 and limits.get(BFLOAT16)) or limits[FMA]
+        result.scores[name] = Score(
+            contender, seconds, rate, rate / limit, error, error <= runner.tolerance
+        )
     return result

@@ -9,14 +9,14 @@ import numpy as np
 import openvino
 from openvino import opset13
 
-from .problem import Array, Problem, Runner, Shape
+from .problem import Array, Problem, Runner, Shape, UnsupportedError, has_bfloat16
 
 BLOCK = 32
 CACHES = ("key_cache.0", "value_cache.0")  # the plugin finds them by these names
 INDICES = ("past_lengths", "first_tokens", "blocks", "first_blocks")
 
 
-def _compile(shape: Shape, precision: str) -> Any:
+def _compile(shape: Shape, in_bfloat16: bool) -> Any:
     q_heads, kv_heads, dim = shape
     f32, i32, u8 = openvino.Type.f32, openvino.Type.i32, openvino.Type.u8
     ports = [("q", [-1, q_heads * dim], f32), *((x, [-1, kv_heads * dim], f32) for x in "kv")]
@@ -43,8 +43,8 @@ def _compile(shape: Shape, precision: str) -> Any:
         node.get_rt_info()[f"{side}_head_size"] = dim
     settings = {
         "INFERENCE_NUM_THREADS": int(os.environ["OMP_NUM_THREADS"]),
-        "KV_CACHE_PRECISION": precision,
-        "INFERENCE_PRECISION_HINT": "f32",
+        "KV_CACHE_PRECISION": "bf16" if in_bfloat16 else "f16",
+        "INFERENCE_PRECISION_HINT": "bf16" if in_bfloat16 else "f32",
     }
     return openvino.Core().compile_model(openvino.Model([node.output(0)], inputs), "CPU", settings)
 
@@ -59,8 +59,11 @@ def _set_batch(request: Any, q: Array, k: Array, v: Array, tables: Array, past: 
         request.set_tensor(name, openvino.Tensor(np.array(x, np.int32)))
 
 
-def attention(problem: Problem, precision: str) -> Runner:
-    model = _compile(problem.shape, precision)
+def attention(problem: Problem, arithmetic: str) -> Runner:
+    in_bfloat16 = arithmetic == "bfloat16"
+    if in_bfloat16 and not has_bfloat16():
+        raise UnsupportedError
+    model = _compile(problem.shape, in_bfloat16)
     request = model.create_infer_request()
     tables = problem.shuffled_pages(BLOCK)
     infer = openvino._pyopenvino.InferRequest.infer  # without the Python wrapper's dispatch
@@ -89,4 +92,5 @@ def attention(problem: Problem, precision: str) -> Runner:
             filled.copy_to(empty)
     past = problem.past
     _set_batch(request, problem.q, problem.k[:, past:], problem.v[:, past:], tables, past)
-    return Runner(run, len(layers), kv_bytes, lambda: request.get_output_tensor(0).data, 2e-3)
+    tolerance = 1e-2 if in_bfloat16 else 2e-3
+    return Runner(run, len(layers), kv_bytes, lambda: request.get_output_tensor(0).data, tolerance)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 
+import ml_dtypes  # noqa: F401  # teaches NumPy bfloat16
 import numpy as np
 import tvm
 import tvm_ffi
 
 import kvffi
+from kvffi import _arrays
 
 from .problem import PAGE, Array, Problem, Runner, UnsupportedError
 
 THETA = 10000.0
-TOLERANCES = {"float16": 2e-3, "q8": 0.02, "q4": 0.18}
+TOLERANCES = {"float16": 2e-3, "bfloat16": 1e-2, "q8": 0.02, "q4": 0.18}
 
 
 @functools.cache
@@ -30,17 +32,18 @@ def paged_cache(problem: Problem, kv_dtype: str) -> Runner:
     """Whole steps of a PagedKVCache: begin, then split, RoPE, append and attend, then end."""
     _start_tvms_pool()
     work = problem.work
-    kv_bytes = _new_cache(problem, kv_dtype, 1).stats().bytes_per_token * work.batch * work.context
+    kv_bytes = _new_cache(problem, kv_dtype, 1).stats().bytes_per_token * work.tokens
     layers = problem.layers(kv_bytes)
     # Quantized tokens are sealed sixteen at a time, and a run has to pay its share of that.
-    steps = 1 if kv_dtype == "float16" else max(1, PAGE // work.new)
+    steps = max(1, PAGE // work.new) if kv_dtype.startswith("q") else 1
+    dtype = _dtype(kv_dtype)
     start = work.context - steps * work.new
     cache = _new_cache(problem, kv_dtype, layers)
-    _shuffle_free_pages(cache, problem, layers)
-    _fill(cache, problem, layers, start)
-    inputs = [_step_inputs(problem, at) for at in range(start, work.context, work.new)]
-    result = np.zeros((work.batch * work.new, *problem.q.shape[2:]), np.float16)
-    out = tvm_ffi.from_dlpack(result)
+    _shuffle_free_pages(cache, problem, layers, dtype)
+    _fill(cache, problem, layers, start, dtype)
+    inputs = [_step_inputs(problem, at, dtype) for at in range(start, work.context, work.new)]
+    result = np.zeros((work.batch * work.new, *problem.q.shape[2:]), dtype)
+    out = _tensor(result)
     ids, lengths = list(range(work.batch)), [work.new] * work.batch
 
     def run() -> None:
@@ -101,23 +104,34 @@ def vllm_layout(problem: Problem) -> Runner:
     return Runner(run, layers, problem.kv_bytes(2), lambda: result, TOLERANCES["float16"])
 
 
+def _tensor(x: Array) -> tvm_ffi.Tensor:
+    return tvm_ffi.from_dlpack(_arrays.readable("x", x))  # NumPy cannot export bfloat16
+
+
+def _dtype(kv_dtype: str) -> str:
+    return "bfloat16" if kv_dtype == "bfloat16" else "float16"
+
+
 def _new_cache(problem: Problem, kv_dtype: str, layers: int) -> kvffi.PagedKVCache:
     return kvffi.PagedKVCache(
         num_layers=layers,
         num_qo_heads=problem.shape.q_heads,
         num_kv_heads=problem.shape.kv_heads,
         head_dim=problem.shape.dim,
-        max_tokens=problem.work.batch * problem.work.context,
+        max_tokens=problem.work.tokens,
+        dtype=_dtype(kv_dtype),
         page_size=PAGE,
         kv_dtype=kv_dtype,
         rope=kvffi.Rope(theta=THETA),
     )
 
 
-def _shuffle_free_pages(cache: kvffi.PagedKVCache, problem: Problem, layers: int) -> None:
+def _shuffle_free_pages(
+    cache: kvffi.PagedKVCache, problem: Problem, layers: int, dtype: str
+) -> None:
     """Gives each page a sequence of its own, and removes those in random order."""
-    order = problem.shuffled_pages(PAGE).ravel().tolist()
-    page = np.zeros((layers, PAGE, *problem.k.shape[2:]), np.float16)
+    order = np.random.default_rng(1).permutation(problem.work.tokens // PAGE).tolist()
+    page = np.zeros((layers, PAGE, *problem.k.shape[2:]), dtype)
     for seq in range(len(order)):
         cache.add_sequence(seq)
         cache.write(seq, page, page)
@@ -125,23 +139,32 @@ def _shuffle_free_pages(cache: kvffi.PagedKVCache, problem: Problem, layers: int
         cache.remove_sequence(seq)
 
 
-def _fill(cache: kvffi.PagedKVCache, problem: Problem, layers: int, length: int) -> None:
-    chunk = 256
+def _fill(
+    cache: kvffi.PagedKVCache, problem: Problem, layers: int, length: int, dtype: str
+) -> None:
+    def write(seq: int, begin: int, end: int) -> None:
+        for at in range(begin, end, 256):
+            k, v = (
+                x[seq, None, at : min(at + 256, end)].astype(dtype) for x in (problem.k, problem.v)
+            )
+            cache.write(seq, k.repeat(layers, axis=0), v.repeat(layers, axis=0))
+
+    cache.add_sequence(0)
+    write(0, 0, problem.work.shared)
+    for seq in range(1, problem.work.batch):
+        cache.fork_sequence(0, seq)
     for seq in range(problem.work.batch):
-        cache.add_sequence(seq)
-        for at in range(0, length, chunk):
-            rows = np.s_[seq, None, at : min(at + chunk, length)]
-            cache.write(seq, *(x[rows].repeat(layers, axis=0) for x in (problem.k, problem.v)))
+        write(seq, problem.work.shared, length)
 
 
-def _step_inputs(problem: Problem, at: int) -> list[tvm_ffi.Tensor]:
+def _step_inputs(problem: Problem, at: int, dtype: str) -> list[tvm_ffi.Tensor]:
     """Views of one fused tensor, such that RoPE turns them into the problem's q, k and v."""
     new = np.s_[:, at : at + problem.work.new]
     parts = [_unrotate(problem.q, at), _unrotate(problem.k[new], at), problem.v[new]]
-    fused = np.concatenate(parts, axis=2, dtype=np.float16)
+    fused = np.concatenate(parts, axis=2, dtype=np.float32).astype(dtype)
     fused = fused.reshape(-1, *fused.shape[2:])
     q_heads, kv_heads, _ = problem.shape
-    return [tvm_ffi.from_dlpack(x) for x in np.split(fused, [q_heads, q_heads + kv_heads], axis=1)]
+    return [_tensor(x) for x in np.split(fused, [q_heads, q_heads + kv_heads], axis=1)]
 
 
 def _unrotate(x: Array, first_position: int) -> Array:

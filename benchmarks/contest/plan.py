@@ -15,6 +15,11 @@ class Contender(NamedTuple):
     arguments: tuple[str, ...] = ()
 
     @property
+    def in_bfloat16(self) -> bool:
+        """Whether it may round the operands of both products to bfloat16, for twice the peak."""
+        return "bfloat16" in self.arguments
+
+    @property
     def is_peer(self) -> bool:
         return self.module != "ours"
 
@@ -24,17 +29,23 @@ class Contender(NamedTuple):
         return runner
 
 
-# Of several entries with one title, the tables show the fastest.
 CONTENDERS = {
     "kvffi:float16": Contender("kvffi float16", "ours", "paged_cache", ("float16",)),
+    "kvffi:bfloat16": Contender("kvffi bfloat16", "ours", "paged_cache", ("bfloat16",)),
     "kvffi:q8": Contender("kvffi q8", "ours", "paged_cache", ("q8",)),
     "kvffi:q4": Contender("kvffi q4", "ours", "paged_cache", ("q4",)),
     "kvffi:vllm": Contender("kvffi, vLLM layout", "ours", "vllm_layout"),
-    "openvino:f16": Contender("OpenVINO", "openvino_peer", "attention", ("f16",)),
-    "torch:bfloat16": Contender("PyTorch", "torch_peer", "attention", ("bfloat16",)),
-    "torch:float32": Contender("PyTorch", "torch_peer", "attention", ("float32",)),
-    "onnx:float32": Contender("ONNX Runtime", "onnx_peer", "attention", ("float32",)),
-    "tvm:float16": Contender("TVM", "tvm_peer", "paged_cache"),
+    **{
+        f"{library}:{dtype}": Contender(f"{title} {dtype}", module, function, (dtype,))
+        for library, title, module, function in (
+            ("openvino", "OpenVINO", "openvino_peer", "attention"),
+            ("zentorch", "zentorch", "torch_peer", "zentorch_attention"),
+            ("torch", "PyTorch", "torch_peer", "attention"),
+        )
+        for dtype in ("float32", "bfloat16")
+    },
+    "onnx:float32": Contender("ONNX Runtime float32", "onnx_peer", "attention", ("float32",)),
+    "tvm:float16": Contender("TVM float16", "tvm_peer", "paged_cache"),
 }
 ONE_THREAD = Contender("kvffi float16, one thread", "ours", "on_one_thread")
 
@@ -42,7 +53,7 @@ SHAPES = {
     "A": Shape(32, 8, 128),
     "B": Shape(9, 3, 64),
     "one-head": Shape(8, 1, 128),
-    **{f"group{group}": Shape(8 * group, 8, 128) for group in (1, 2, 3, 5, 6, 7, 8)},
+    **{f"group{group}": Shape(8 * group, 8, 128) for group in (1, 2, 3, 5, 6, 7, 8, 12, 16)},
     **{f"dim{dim}": Shape(32, 8, dim) for dim in (64, 80, 96, 192, 256)},
 }
 
@@ -50,6 +61,7 @@ WORKS = {
     "d4k": Work("decode 4k", 1, 1, 4096),
     "d32k": Work("decode 32k", 1, 1, 32768),
     "b16": Work("decode 16 x 1k", 16, 1, 1024),
+    "shared": Work("decode 16 that share 4k", 16, 1, 4112, shared=4096),
     # A prefill's keys come from its arguments, so more layers would not make them colder.
     "p2k": Work("prefill 2k", 1, 2048, 2048, layers=1),
     # Unlike a prefill in one step, this reads pages, and so feels how they are stored.
@@ -63,8 +75,8 @@ WORKS = {
 LONG = Work("decode 320k", 1, 1, 10 * WORKS["d32k"].context)
 
 MAIN_CASES = [(shape, work) for shape in "AB" for work in ("d4k", "d32k", "b16", "p2k")]
-DEFAULT_CASES = [*MAIN_CASES, ("one-head", "d32k")]
+DEFAULT_CASES = [*MAIN_CASES, ("A", "shared"), ("B", "shared"), ("one-head", "d32k")]
 SWEEP_CASES = [
     *((shape, "d4k") for shape in SHAPES if shape != "one-head"),
-    *((shape, work) for shape in "AB" for work in WORKS if (shape, work) not in MAIN_CASES),
+    *((shape, work) for shape in "AB" for work in WORKS if (shape, work) not in DEFAULT_CASES),
 ]

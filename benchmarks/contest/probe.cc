@@ -3,6 +3,10 @@
 #include <thread>
 #include <vector>
 
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
+
 namespace {
 
 #if defined(__AVX512F__)
@@ -30,6 +34,23 @@ void Keep(Vector value) {
   [[maybe_unused]] volatile Vector kept = value;
 }
 
+// Runs many independent chains of `step`, and returns how many lanes it computed.
+template <typename Step>
+int64_t Repeat(int64_t threads, Step step) {
+  constexpr int64_t kRounds = 4'000'000;
+  OnThreads(threads, [step](int64_t thread) {
+    const Floats factor = Floats{} + 1.0F / static_cast<float>(thread + 2);
+    Floats chains[kChains];
+    for (int i = 0; i < kChains; ++i) chains[i] = factor * static_cast<float>(i);
+    for (int64_t round = 0; round < kRounds; ++round) {
+#pragma GCC unroll 24
+      for (Floats& chain : chains) chain = step(chain, factor);
+    }
+    for (const Floats chain : chains) Keep(chain);
+  });
+  return threads * kRounds * kChains * (kVectorBytes / 4);
+}
+
 }  // namespace
 
 // Each thread reads its share as several streams, which keeps more loads in flight than one does.
@@ -49,17 +70,13 @@ extern "C" int64_t ReadBytes(int64_t threads, const Words* data, int64_t bytes) 
 }
 
 // Returns the number of floating-point operations.
-extern "C" int64_t MultiplyAndAdd(int64_t threads) {
-  constexpr int64_t kRounds = 4'000'000;
-  OnThreads(threads, [](int64_t thread) {
-    const Floats factor = Floats{} + 1.0F / static_cast<float>(thread + 2);
-    Floats chains[kChains];
-    for (int i = 0; i < kChains; ++i) chains[i] = factor * static_cast<float>(i);
-    for (int64_t round = 0; round < kRounds; ++round) {
-#pragma GCC unroll 24
-      for (Floats& chain : chains) chain = chain * factor + factor;
-    }
-    for (const Floats chain : chains) Keep(chain);
-  });
-  return threads * kRounds * kChains * (kVectorBytes / 4) * 2;
+extern "C" int64_t MultiplyAndAdd(int64_t threads, [[maybe_unused]] int in_bfloat16) {
+#ifdef __AVX512BF16__
+  if (in_bfloat16 != 0) {
+    return 4 * Repeat(threads, [](Floats sum, Floats x) {
+             return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x));
+           });
+  }
+#endif
+  return 2 * Repeat(threads, [](Floats sum, Floats x) { return sum * x + x; });
 }

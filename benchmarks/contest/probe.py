@@ -1,4 +1,4 @@
-"""The machine's read bandwidth and FMA peak, from probe.cc compiled for it on the spot."""
+"""The machine's read bandwidth and arithmetic peaks, from probe.cc compiled for it on the spot."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import ctypes
 import os
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from .problem import cold_bytes
+from .problem import cold_bytes, has_bfloat16
+
+READ, FMA, BFLOAT16 = "GB/s of reading", "GFLOP/s in float32", "GFLOP/s in bfloat16"
 
 
 class Probe:
-    """Each method does a fixed amount of work on all threads, and returns how much."""
+    """Each probe does a fixed amount of work on all threads, and returns how much."""
 
     def __init__(self, threads: int) -> None:
         self._threads = ctypes.c_int64(threads)
@@ -35,5 +38,9 @@ class Probe:
         size = ctypes.c_int64(memory.size)
         return int(self._library.ReadBytes(self._threads, memory.ctypes, size))
 
-    def multiply_and_add(self) -> int:
-        return int(self._library.MultiplyAndAdd(self._threads))
+    def peaks(self) -> dict[str, Callable[[], int]]:
+        run = self._library.MultiplyAndAdd
+        peaks = {FMA: lambda: int(run(self._threads, False))}
+        return (
+            peaks | {BFLOAT16: lambda: int(run(self._threads, True))} if has_bfloat16() else peaks
+        )

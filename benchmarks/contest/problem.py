@@ -29,6 +29,12 @@ class Work(NamedTuple):
     new: int  # tokens that the step adds to each sequence
     context: int  # the new ones included
     layers: int | None = None  # by default, enough to overflow the processor's caches
+    shared: int = 0  # tokens at the start that all sequences have from the first
+
+    @property
+    def tokens(self) -> int:
+        """That a cache has to hold."""
+        return self.shared + self.batch * (self.context - self.shared)
 
 
 @dataclass
@@ -43,7 +49,11 @@ class Runner:
 
 
 class UnsupportedError(Exception):
-    """The contender has no path for this kind of work."""
+    """The contender has no path for this kind of work, or for this processor."""
+
+
+def has_bfloat16() -> bool:
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
 
 
 @functools.cache
@@ -70,6 +80,8 @@ class Problem:
         self.q = np.resize(_normals(0), (work.batch, work.new, shape.q_heads, shape.dim))
         kv_shape = (work.batch, work.context, shape.kv_heads, shape.dim)
         self.k, self.v = (np.resize(_normals(seed), kv_shape) for seed in (1, 2))
+        for x in (self.k, self.v):
+            x[1:, : work.shared] = x[0, : work.shared]
 
     @property
     def flops(self) -> int:
@@ -78,7 +90,7 @@ class Problem:
         return 4 * self.work.batch * self.shape.q_heads * self.shape.dim * visible
 
     def kv_bytes(self, element_bytes: float) -> int:
-        return int(2 * self.k.size * element_bytes)
+        return int(2 * self.work.tokens * self.shape.kv_heads * self.shape.dim * element_bytes)
 
     def layers(self, kv_bytes: int) -> int:
         """How many copies of the keys and values a contender has to go through."""
@@ -86,7 +98,7 @@ class Problem:
 
     def shuffled_pages(self, page: int) -> Array:
         """A block table: [batch, page]."""
-        pages = np.random.default_rng(1).permutation(self.work.batch * self.work.context // page)
+        pages = np.random.default_rng(1).permutation(self.work.tokens // page)
         return pages.astype(np.int32).reshape(self.work.batch, -1)
 
     def error(self, output: Array) -> float:

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from .measure import OURS, OURS_ON_LONG, Result, Score
+from .measure import OURS_ON_LONG, Result
 from .plan import CONTENDERS, WORKS
 from .targets import Target
 
 PEER_PACKAGES = {
     "OpenVINO": "openvino",
+    "zentorch": "zentorch",
     "PyTorch": "torch",
     "ONNX Runtime": "onnxruntime",
     "TVM": "apache-tvm",
 }
-TITLES = list(dict.fromkeys(contender.title for contender in CONTENDERS.values()))
 
 
 def milliseconds(seconds: float) -> str:
@@ -26,57 +26,51 @@ def milliseconds(seconds: float) -> str:
 
 
 def case_text(result: Result) -> str:
-    limit, unit = ("FMA peak", "GFLOP/s") if result.prefill else ("read bandwidth", "GB/s")
-    lines = [f"{result.title} ({limit} {result.limit / 1e9:.1f} {unit})"]
+    lines = [f"{result.title} ({_limits([result])})"]
     if result.busy_cores > 0.15:
         lines[0] += f"  DISTURBED: other processes used {result.busy_cores:.1f} cores"
-    peer = result.fastest_peer()
     for name, score in result.scores.items():
-        lead = ""
+        lead, peer = "", result.fastest_peer(name)
         if peer and name != OURS_ON_LONG:
             lead = f"{peer.seconds / score.seconds:6.2f}x the fastest peer"
         lines.append(
-            f"  {name:15} {milliseconds(score.seconds):>7} ms {score.rate / 1e9:6.1f} {unit}"
-            f" {score.rate / result.limit:4.0%} {lead}  error {score.error:.1e}"
-            + ("" if score.correct else "  WRONG")
+            f"  {name:17} {milliseconds(score.seconds):>7} ms {score.share:4.0%} of the limit"
+            f" {lead}  error {score.error:.1e}" + ("" if score.correct else "  WRONG")
         )
     return "\n".join(lines)
 
 
 def targets_table(targets: Iterable[Target]) -> str:
-    rows = [
-        [
-            target.case,
-            target.title,
-            f"{target.ratio:.2f}",
-            f"{'at most' if target.at_most else 'at least'} {target.bound:g}",
-            "yes" if target.met else "**no**",
-        ]
-        for target in targets
-    ]
-    return _table(["Case", "Ratio", "Measured", "Target", "Met"], rows)
+    """A row for each kind of ratio. One that misses its target is bold."""
+    rows: dict[str, list[Target]] = {}
+    for target in targets:
+        rows.setdefault(
+            f"{target.title}, {'at most' if target.at_most else 'at least'} {target.bound:g}", []
+        ).append(target)
+
+    def cell(target: Target) -> str:
+        mark = "" if target.met else "**"
+        return f"{target.case}: {mark}{target.ratio:.2f}{mark}"
+
+    header = ["Ratio and target", "Measured (a miss is bold)"]
+    return _table(header, [[title, "; ".join(map(cell, row))] for title, row in rows.items()])
 
 
 def page(results: Sequence[Result], targets: Iterable[Target], machine: str) -> str:
     """The measured part of docs/performance.md."""
-    read, fma = (
-        statistics.median(r.limit / 1e9 for r in results if r.prefill == prefill)
-        for prefill in (False, True)
-    )
     peers = ", ".join(f"{name} {metadata.version(p)}" for name, p in PEER_PACKAGES.items())
-    best = [_by_title(result) for result in results]
-    rows = [
-        [title, *(milliseconds(b[title].seconds) if title in b else "" for b in best)]
-        for title in TITLES
-    ]
-    shares = (f"{result.scores[OURS].rate / result.limit:.0%}" for result in results)
-    rows.append(["kvffi float16, share of the limit", *shares])
+
+    def cell(result: Result, name: str) -> str:
+        score = result.scores.get(name)
+        return f"{milliseconds(score.seconds)} ({score.share:.0%})" if score else ""
+
+    header = ["Milliseconds a layer (share of the limit)", *(result.title for result in results)]
+    rows = [[CONTENDERS[name].title, *(cell(r, name) for r in results)] for name in _names(results)]
     return "\n\n".join(
         [
             "![Speed against the fastest peer](performance.svg)",
-            f"{machine}. It reads {read:.1f} GB/s and peaks at {fma:.0f} GFLOP/s in float32.\n"
-            f"Peers: {peers}.",
-            _table(["Milliseconds a layer", *(result.title for result in results)], rows),
+            f"{machine}.\nIts limits: {_limits(results)}.\nPeers: {peers}.",
+            _table(header, rows),
             targets_table(targets),
         ]
     )
@@ -88,12 +82,13 @@ def draw_chart(results: Sequence[Result], machine: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"font.size": 10, "svg.hashsalt": "kvffi"})
-    figure = Figure(figsize=(11, 5.8), layout="constrained")
+    figure = Figure(figsize=(12, 8), layout="constrained")
+    names = _names(results)
     panels = figure.subplots(2, len(results) // 2, sharex=True, sharey=True)
     for panel, result in zip(panels.flat, results, strict=True):
-        best, peer = _by_title(result), result.fastest_peer()
+        peer = result.fastest_peer()
         assert peer is not None
-        scores = {row: best[title] for row, title in enumerate(TITLES) if title in best}
+        scores = {row: result.scores[n] for row, n in enumerate(names) if n in result.scores}
         bars = panel.barh(
             list(scores),
             [peer.seconds / score.seconds for score in scores.values()],
@@ -101,7 +96,7 @@ def draw_chart(results: Sequence[Result], machine: str, path: Path) -> None:
         )
         panel.bar_label(bars, [f"{milliseconds(s.seconds)} ms" for s in scores.values()], padding=3)
         panel.set_title(f"Shape {result.shape}, {WORKS[result.work].title}", loc="left")
-        panel.set_yticks(range(len(TITLES)), TITLES)
+        panel.set_yticks(range(len(names)), [CONTENDERS[name].title for name in names])
         panel.tick_params(axis="y", length=0)
         panel.xaxis.set_major_formatter("{x:g}x")
         panel.spines[["top", "right"]].set_visible(False)
@@ -111,12 +106,18 @@ def draw_chart(results: Sequence[Result], machine: str, path: Path) -> None:
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def _by_title(result: Result) -> dict[str, Score]:
-    slowest_first = sorted(result.scores.values(), key=lambda score: -score.seconds)
-    return {score.contender.title: score for score in slowest_first}
+def _names(results: Sequence[Result]) -> list[str]:
+    return [name for name in CONTENDERS if any(name in result.scores for result in results)]
+
+
+def _limits(results: Sequence[Result]) -> str:
+    rates = {
+        unit: statistics.median(r.limits[unit] for r in results if unit in r.limits)
+        for result in results
+        for unit in result.limits
+    }
+    return ", ".join(f"{rate / 1e9:.0f} {unit}" for unit, rate in rates.items())
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *rows])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .measure import OURS, OURS_ON_LONG, OURS_ON_ONE_THREAD, Result, Score
+from .measure import OURS, OURS_ON_LONG, OURS_ON_ONE_THREAD, OURS_UNSHARED, Result, Score
 from .plan import MAIN_CASES
 
 
@@ -26,6 +26,8 @@ def targets(result: Result, threads: int) -> Iterator[Target]:
     for title, slower, faster, bound, at_most in _rules(result, threads):
         if slower and faster:
             yield Target(result.title, title, slower.seconds / faster.seconds, bound, at_most)
+    if OURS_UNSHARED in result.scores:
+        yield Target(result.title, "share of the float32 peak", result.scores[OURS].share, 0.65)
 
 
 def _rules(
@@ -35,14 +37,20 @@ def _rules(
     ours, case = score(OURS), (result.shape, result.work)
     one_thread = score(OURS_ON_ONE_THREAD)
     yield f"{threads} threads against one", one_thread, ours, 0.75 * threads, False
+    yield "sharing against not sharing", score(OURS_UNSHARED), ours, 1, False
     if case not in MAIN_CASES:
         return
-    lead = 1.0 if result.prefill else 1.5 if case == ("B", "d32k") else 1.8
-    yield "float16 against the fastest peer", peer, ours, lead, False
-    yield "vLLM layout against the fastest peer", peer, score("kvffi:vllm"), 1.5, False
-    yield "float16 against TVM", score("tvm:float16"), ours, 40 if result.prefill else 20, False
-    if result.prefill or result.shape == "A":
+    if result.prefill:
+        for dtype in ("float16", "bfloat16"):
+            name = f"kvffi:{dtype}"
+            title = f"{dtype} against the fastest peer of its precision"
+            yield title, result.fastest_peer(name), score(name), 1.15, False
         for kv_dtype in ("q8", "q4"):
-            gain = 0.85 if result.prefill else 1.3
-            yield f"{kv_dtype} against float16", ours, score(f"kvffi:{kv_dtype}"), gain, False
+            yield f"{kv_dtype} against float16", ours, score(f"kvffi:{kv_dtype}"), 0.85, False
+        return
+    yield "float16 against the fastest peer", peer, ours, 2, False
+    yield "vLLM layout against the fastest peer", peer, score("kvffi:vllm"), 1.5, False
+    if case == ("A", "d4k"):
+        yield "q8 against float16", ours, score("kvffi:q8"), 1.5, False
+        yield "q4 against float16", ours, score("kvffi:q4"), 2.2, False
     yield "time at 320k over time at 32k", score(OURS_ON_LONG), ours, 11, True

@@ -1,13 +1,30 @@
-"""PyTorch's scaled_dot_product_attention, on contiguous keys and values and with no append."""
+"""PyTorch's attention and AMD's replacement for it, on contiguous keys and values and with no append."""
 
 from __future__ import annotations
 
+import functools
+import importlib
+from collections.abc import Callable
+
 import torch
 
-from .problem import Array, Problem, Runner
+from .problem import Array, Problem, Runner, UnsupportedError, has_bfloat16
 
 
 def attention(problem: Problem, dtype: str) -> Runner:
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return _runner(problem, dtype, functools.partial(attend, enable_gqa=problem.past == 0))
+
+
+def zentorch_attention(problem: Problem, dtype: str) -> Runner:
+    if not has_bfloat16():
+        raise UnsupportedError
+    importlib.import_module("zentorch")
+    attend = torch.ops.zentorch.zentorch_sdpa
+    return _runner(problem, dtype, lambda *qkv, **options: attend(*qkv, **options)[0])
+
+
+def _runner(problem: Problem, dtype: str, attend: Callable[..., torch.Tensor]) -> Runner:
     shape, work = problem.shape, problem.work
     q, k, v = (
         torch.from_numpy(x).transpose(1, 2).to(getattr(torch, dtype)).contiguous()
@@ -27,9 +44,7 @@ def attention(problem: Problem, dtype: str) -> Runner:
     def run() -> None:
         nonlocal result
         for keys, values in layers:
-            result = torch.nn.functional.scaled_dot_product_attention(
-                query, keys, values, mask, is_causal=prefill, enable_gqa=prefill
-            )
+            result = attend(query, keys, values, attn_mask=mask, is_causal=prefill)
 
     def output() -> Array:
         return result.reshape(q.shape).transpose(1, 2).float().numpy()

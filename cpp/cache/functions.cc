@@ -61,17 +61,6 @@ OptionMap Stats(Cache cache) {
           {"window_cached_bytes", stats.window_cached_bytes}};
 }
 
-int64_t BytesPerToken(int64_t num_layers, int64_t num_kv_heads, int64_t head_dim, Text k, Text v) {
-  CacheConfig config;
-  config.num_layers = num_layers;
-  config.num_qo_heads = config.num_kv_heads = num_kv_heads;
-  config.head_dim = head_dim;
-  config.num_pages = 1;
-  config.storage = {ParseStorageType("kv_dtype", k), ParseStorageType("kv_dtype", v)};
-  config.Complete();
-  return config.BytesPerToken();
-}
-
 double Scale(ffi::Optional<double> scale, TensorView q) {
   const int64_t dim = TensorArg("q", q).Shape({kAnySize, kAnySize, kAnySize}).size(2);
   return scale.value_or(1 / std::sqrt(static_cast<double>(std::max<int64_t>(1, dim))));
@@ -234,8 +223,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
            })
       .def("kvffi.cache.model_id", [](Cache cache) { return cache->identity().model_id; })
       .def("kvffi.cache.set_model_id", [](Cache cache, Text id) { cache->set_model_id(id); })
-      .def("kvffi.merge_attention", MergeAttention)
-      .def("kvffi._bytes_per_token", BytesPerToken);
+      .def("kvffi.merge_attention", MergeAttention);
   RegisterSequences();
   RegisterSteps();
 }

@@ -103,6 +103,7 @@ void PagedKVCacheObj::EnableWindow(SeqId id, int64_t size, int64_t sinks, Protoc
     Fail(Error::kValue, "a sliding window would move tokens from one layer's chunk to another");
   }
   seq.retrieval.choices.clear();
+  seq.retrieval.anchor_tags.clear();
   seq.window.size = size;
   seq.window.sinks = sinks;
   const std::shared_ptr<SequenceListener> listener = seq.listener;

@@ -42,7 +42,7 @@ void FinishReservation(CacheState& cache, SeqId id, const SequenceListener* list
     if (firsts[layer] <= seq.reserved_from) continue;
     cache.paging.FreeBefore(seq, cache.config.places[layer].group, firsts[layer], /*written=*/0);
   }
-  if (!importance.empty()) seq.retrieval.importance = std::move(importance);
+  if (!importance.empty()) seq.retrieval.SetImportance(std::move(importance));
   seq.MarkInexact(exact_length);
   seq.loaded_length = seq.length;
   cache.SealAndSlide(seq);

@@ -12,8 +12,8 @@ void SetImportance(Cache cache, int64_t id, MaybeTensor importance) {
   Sequence& seq = cache->state().Claim(lock, id);
   CheckCommitted(id, seq);
   const std::optional<TensorArg> given = OptionalArg("importance", importance);
-  seq.retrieval.importance =
-      given ? ParseImportance(cache->config(), *given, seq.length) : std::vector<float>();
+  seq.retrieval.SetImportance(given ? ParseImportance(cache->config(), *given, seq.length)
+                                    : std::vector<float>());
 }
 
 // Int32 [query head, page]: the places of the pages that the sequence's last token read.

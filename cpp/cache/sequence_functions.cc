@@ -40,6 +40,13 @@ void CheckCut(Cache cache, ffi::AnyView sequence, int64_t length) {
                           "go back to");
 }
 
+// Another prompt goes this far with the sequence's, so its windows there are worth keeping.
+void NoteShared(Cache cache, int64_t id, int64_t length) {
+  CacheLock lock = cache->state().Lock();
+  int64_t& shared = cache->state().Claim(lock, id).checkpoints.shared;
+  shared = std::max(shared, CheckRange("length", length, 0, kMaxTokens));
+}
+
 // For each layer its window group, or -1 if it frees nothing.
 ffi::Shape WindowGroups(Cache cache) {
   std::vector<int64_t> groups;
@@ -83,6 +90,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
            [](Cache cache, const ffi::Shape& tokens, Text salt) {
              return HeldSequence(ffi::make_object<HeldSequenceObj>(cache, AsInts(tokens), salt));
            })
+      .def("kvffi._prefix.note_shared", NoteShared)
       .def("kvffi._prefix.window_groups", WindowGroups)
       .def("kvffi._prefix.reach", ReachAt);
 }

@@ -299,6 +299,8 @@ void Paging::Truncate(Sequence& seq, int64_t length) {
     if (choice.length > length) choice.length = 0;
     if (choice.read_length > length) choice.read_length = 0;
   }
+  for (std::vector<uint64_t>& tags : seq.retrieval.anchor_tags)
+    tags.resize(std::min(std::ssize(tags), length / page_size_));
   const int64_t num_pages = NumPages(seq);
   for (int32_t group = 0; group < num_groups(); ++group) {
     // Last to first, so that a prefix's tail is evicted before its head.

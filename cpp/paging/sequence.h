@@ -35,6 +35,13 @@ struct PageChoice {
 struct RetrievalState {
   std::vector<float> importance;    // [token, layer, query head]; missing tokens have none
   std::vector<PageChoice> choices;  // by layer, or empty
+  // [layer][page], or empty: names the tokens that rank highest by importance, or 0 if not known.
+  std::vector<std::vector<uint64_t>> anchor_tags;
+
+  void SetImportance(std::vector<float> values) {
+    importance = std::move(values);
+    anchor_tags.clear();
+  }
 
   // Null if the last of `length` tokens read every page.
   const PageChoice* LastChoice(int64_t layer, int64_t length) const {

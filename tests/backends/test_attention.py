@@ -234,3 +234,20 @@ def test_layers_in_several_groups_and_one_that_did_not_run(device, rng):
     with cache.forward([1], [40]):
         cache.append(1, *random_kv(rng, cache, 40)[:, 1])
     assert [stored(cache, 1)[:, layer, 32:].any() for layer in range(3)] == [False, True, False]
+
+
+@pytest.mark.parametrize("kv_dtype", ["q8", "q4"])
+@pytest.mark.parametrize("spread", [0, 3, 8])
+def test_codes_lose_nothing_more_however_the_channels_are_scaled(device, rng, kv_dtype, spread):
+    """What a channel gains in the keys it loses in the queries, so the scores stay as they were."""
+    cache = cache_on(device, num_layers=1, head_dim=128, kv_dtype=kv_dtype)
+    gains = 2.0 ** rng.uniform(-spread, spread, 128)
+    gains[[3, 7]] = 300, 1 / 300
+    kv = wide(random_kv(rng, cache, 256))
+    kv[0] *= gains
+    q = (normal(rng, (1, 4, 128)) / gains).astype("float16")
+    cache.add_sequence(0)
+    cache.write(0, *kv.astype("float16"))
+    want = attention(q, *stored(cache, 0)[:, 0])
+    with cache.forward([0], [1]):
+        assert relative_error(cache.cross_attention(0, q)[0], want) < 5e-3

@@ -55,12 +55,22 @@ def test_the_prompts_end_is_found_without_its_tokens(reuse):
     assert model.prefill(2, [*DOCUMENT, 1], reuse(model, 1)) == 896
 
 
-def test_where_two_prompts_part_becomes_a_checkpoint():
-    model, hits = Model(GEMMA, max_tokens=8192), []
+def test_where_two_prompts_part_becomes_a_checkpoint(reuse):
+    model, hits, through = Model(GEMMA, max_tokens=8192), [], None
     for seq in range(3):
-        hits.append(model.prefill(seq, DOCUMENT + text(500, seq + 1), check=seq == 2))
-        model.cache.publish(seq, model.texts[seq])
+        hits.append(model.prefill(seq, DOCUMENT + text(500, seq + 1), through, check=seq == 2))
+        through = reuse(model, seq)
     assert hits == [0, 0, 896]
+
+
+def test_a_publish_that_waits_for_its_store_holds_no_checkpoint(tmp_path):
+    model, store, used = Model(GEMMA, max_tokens=8192), kvffi.open_store(tmp_path), set()
+    model.prefill(0, DOCUMENT, check=False)
+    model.decode(0, 600)
+    before, put = model.cache.stats().window_used_bytes, store.put
+    store.put = lambda *args: (used.add(model.cache.stats().window_used_bytes), put(*args))
+    kvffi.PrefixStore(model.real, store).publish(0, model.texts[0])
+    assert min(used) == before  # more only while the next entry is being copied
 
 
 def test_checkpoints_give_way_to_a_full_pool():

@@ -181,3 +181,25 @@ def test_offsets_beyond_32_bits(rng):
     with cache.forward([2], [1]):
         np.testing.assert_array_equal(wide(cache.attention(0, q, k, v)), v)
     np.testing.assert_array_equal(stored(cache, 0), first)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("page_size", [16, 7])
+def test_sequences_that_share_prefixes_of_several_lengths(isa, rng, dtype, page_size):
+    cache = make_cache(dtype=dtype, page_size=page_size, num_qo_heads=12, max_tokens=4096)
+    poison(cache)
+    fill(rng, cache, 0, 900)
+    fill(rng, cache, 6, 600)
+    fill(rng, cache, 9, 30)
+    for seq, at in {1: 900, 2: 900, 3: 870, 4: 520, 5: 100, 7: 600, 8: 600}.items():
+        cache.fork_sequence(6 if seq > 6 else 0, seq, at)
+        fill(rng, cache, seq, seq)
+    for order in (range(10), [8, 7, 9, 3, 0, 5, 1]):
+        check_step(rng, cache, {seq: stored(cache, seq) for seq in order}, [1] * len(order))
+
+
+@pytest.mark.parametrize("size", [16, 40, 128])
+def test_a_bfloat16_prefill_on_pages_that_held_nan(isa, rng, size):
+    cache = make_cache(dtype="bfloat16", head_dim=size, page_size=24)
+    poison(cache)
+    check_step(rng, cache, {0: fill(rng, cache, 0, 150), 1: fill(rng, cache, 1, 3)}, [70, 9])

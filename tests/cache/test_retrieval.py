@@ -169,6 +169,22 @@ def test_importance_accumulates_from_steps_that_are_kept(isa, rng):
     assert_close(wide(cache.importance(0)).sum(1), np.full((1, 6), 129), "float32")
 
 
+def test_anchors_follow_the_importance_through_pops_and_forks(rng):
+    cache = sparse_cache(rng, anchor="important")
+    fill(rng, cache, 0, 30 * 16)
+    cache.set_importance(0, rng.uniform(0, 0.01, (1, 30 * 16, 6)).astype("float32"))
+    cache.fork_sequence(0, 1)
+    for step in range(60):
+        seq = step % 2
+        if step % 17 == 16:
+            cache.pop(seq, 60)
+            check_step(rng, cache, {seq: stored(cache, seq)}, [55])
+        importance = wide(cache.importance(seq))[0]
+        q, k = decode(rng, cache, seq)
+        want = best_pages(q[0], k[0], "important", importance=importance)
+        np.testing.assert_array_equal(chosen(cache, seq), want)
+
+
 def test_the_share_of_attention_that_the_pages_held(rng):
     cache = sparse_cache(rng, layers=2, dense_layers=1, measure=True)
     fill(rng, cache, 0, 500)

@@ -1,6 +1,7 @@
 // round_queries, attend and weigh, over a full block and a partial one. The reference reads the
 // records through `expand`, which rows.cc checks, so quantization itself adds no error here.
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "check.h"
@@ -10,6 +11,7 @@ namespace {
 
 constexpr int64_t kTiles = kBlockTiles + 3;
 constexpr int64_t kTokens = kTiles * kTileTokens;
+constexpr float kScale = 0.3F;
 
 enum class Mask { kNone, kCausal, kWindow, kTree, kTreeInWindow };
 
@@ -21,6 +23,7 @@ struct Case {
   Mask mask;
   float sharpness;  // of the queries
   bool vllm = false;
+  bool converted = false;
 };
 
 // Tiles, and the numbers that they hold. Any mask also brings tiles with unused lanes.
@@ -31,9 +34,9 @@ class Keys {
       const bool whole = c.mask == Mask::kNone || (c.vllm && t < kTiles - 1);
       Tile tile = {nullptr, nullptr, t * kTileTokens, !whole && t == 2 ? 5 : 0, 16};
       if (!whole && (t == 0 || t == kTiles - 1)) tile.end = t == 0 ? 3 : 13;
-      tile.k = AddRecord(kernels, tile, c.format.k, Side::kKey, c.k_dim, k_);
-      tile.v = AddRecord(kernels, tile, c.format.v, Side::kValue, c.v_dim, v_);
-      if (t % kBlockTiles == 0) blocks.push_back({.format = c.format});
+      tile.k = AddRecord(kernels, tile, c.format.k, Side::kKey, c.k_dim, c.converted, k_);
+      tile.v = AddRecord(kernels, tile, c.format.v, Side::kValue, c.v_dim, c.converted, v_);
+      if (t % kBlockTiles == 0) blocks.push_back({.format = c.format, .converted = c.converted});
       Block& block = blocks.back();
       block.next_k[block.count] = tile.k;
       block.next_v[block.count] = tile.v;
@@ -83,14 +86,19 @@ class Keys {
   }
 
   const std::byte* AddRecord(const Kernels& kernels, const Tile& tile, Dtype type, Side side,
-                             int64_t dim, std::vector<Floats>& held) {
+                             int64_t dim, bool converted, std::vector<Floats>& held) {
+    const bool zeros = converted && type == Dtype::kFloat32 && side == Side::kValue;
     Floats plain = Uniform(dim * 16);
     for (int64_t i = 0; i < dim * 16 && !IsQuantized(type); ++i) {
       const int64_t lane = side == Side::kKey ? i % 16 : i / 16 % 16;
-      if (lane < tile.begin || lane >= tile.end) plain[i] = NAN;
+      if (lane < tile.begin || lane >= tile.end) plain[i] = zeros ? 0 : NAN;
     }
     records_.push_back(MakeRecord(kernels, plain, type, side));
     held.push_back(Expanded(kernels, records_.back(), type, side, dim));
+    if (converted && type == Dtype::kBFloat16) {
+      const Bytes rows = records_.back();
+      kernels.pair_rows(rows.data(), side, dim, tile.begin, tile.end, records_.back().data());
+    }
     return records_.back().data();
   }
 
@@ -180,7 +188,18 @@ void Check(const Kernels& kernels, const Case& c) {
   Floats q = Uniform(c.rows * c.k_dim);
   for (float& x : q) x *= c.sharpness / std::sqrt(static_cast<float>(c.k_dim));
   std::vector<int16_t> q_int(q.size() + 32);
-  Floats q_unit(c.rows), max(c.rows, kNoScore), sum(c.rows * 16), out(c.rows * c.v_dim);
+  std::vector<uint16_t> q_halves(q.size());
+  const bool paired = c.converted && c.format.k == Dtype::kBFloat16;
+  if (paired) {
+    kernels.round_to_bfloats(q.data(), std::ssize(q), 1 / kScale, q_halves.data());
+    for (size_t i = 0; i < q.size(); ++i) {
+      const float rounded = std::bit_cast<float>(uint32_t{q_halves[i]} << 16) * kScale;
+      Expect(rounded, q[i], std::abs(q[i]) / 256);
+      q[i] = rounded;
+    }
+  }
+  std::vector<QueryUnit> q_unit(c.rows);
+  Floats max(c.rows, kNoScore), sum(c.rows * 16), out(c.rows * c.v_dim);
   const QueryRows rows = {.count = c.rows,
                           .k_dim = c.k_dim,
                           .v_dim = c.v_dim,
@@ -191,7 +210,9 @@ void Check(const Kernels& kernels, const Case& c) {
                           .tree = c.mask >= Mask::kTree ? &tree_mask : nullptr,
                           .max = max.data(),
                           .sum = sum.data(),
-                          .out = out.data()};
+                          .out = out.data(),
+                          .q_halves = q_halves.data(),
+                          .scale = kScale};
   kernels.round_queries(rows);
   for (const Block& block : keys.blocks) kernels.attend(rows, block);
   std::vector<Floats> weights(keys.blocks.size(), Floats(c.rows * kBlockTokens, NAN));
@@ -211,7 +232,8 @@ void Check(const Kernels& kernels, const Case& c) {
     for (int64_t d = 0; d < c.v_dim; ++d) {
       double value = 0;
       for (int64_t t = 0; t < kTokens; ++t) value += want[t] == 0 ? 0 : want[t] * keys.Value(t, d);
-      Expect(out[r * c.v_dim + d] / total, value, tolerance);
+      Expect(out[r * c.v_dim + d] / total, value,
+             paired ? 4e-3 : tolerance);  // weights are rounded too
     }
   }
 }
@@ -233,6 +255,19 @@ void CheckAttention(const Kernels& kernels) {
     }
     Check(kernels, {format, 4, 128, 128, Mask::kCausal, 200});  // scores far beyond float16
     Check(kernels, {format, 2, kMaxDim, 80, Mask::kNone, 4});
+  }
+  for (const Dtype type : {kFloat32, kBFloat16}) {
+    if (type == kBFloat16 && kernels.pair_rows == nullptr) continue;
+    for (int64_t rows = 1; rows <= 17; ++rows) {
+      Check(kernels, {{type, type},
+                      rows,
+                      16 * (1 + rows % 3),
+                      16 * (1 + rows % 4),
+                      Mask(rows % 5),
+                      4,
+                      false,
+                      true});
+    }
   }
   for (const Dtype type : kFloatTypes) {
     for (const int64_t rows : {1, 2, 3, 4, 7})

@@ -20,6 +20,18 @@ template <typename From, typename To, typename Result, typename Source>
   return std::bit_cast<Result>(to);
 }
 
+using Floats = Sixteen<float>;
+using Words = Sixteen<uint32_t>;
+
+[[gnu::noinline]] inline Floats AddBFloatPairs(Floats sum, Words a, Words b) {
+  return sum + Floats(a & 0xFFFF0000) * Floats(b & 0xFFFF0000) + Floats(a << 16) * Floats(b << 16);
+}
+
+[[gnu::noinline]] inline Sixteen<uint16_t> RoundToBFloat(Words x) {
+  const Words rounded = Floats(x) == Floats(x) ? x + 0x7FFF + (x >> 16 & 1) : x | 0x400000;
+  return __builtin_convertvector(rounded >> 16, Sixteen<uint16_t>);
+}
+
 }  // namespace emulated
 
 #undef _mm512_madd_epi16  // its alias has the wrong number of arguments
@@ -33,3 +45,8 @@ template <typename From, typename To, typename Result, typename Source>
 #define _mm512_cvtps_ph(x, to_nearest) emulated::Convert<float, _Float16, __m256i>(x)
 #define _mm512_cvtepu16_epi32(x) emulated::Convert<uint16_t, uint32_t, __m512i>(x)
 #define _mm512_cvtepi16_epi32(x) emulated::Convert<int16_t, int32_t, __m512i>(x)
+
+#define __m512bh emulated::Words
+#define _mm512_dpwssd_epi32(sum, a, b) _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
+#define _mm512_dpbf16_ps(sum, a, b) emulated::AddBFloatPairs(emulated::Floats(sum), a, b)
+#define _mm512_cvtneps_pbh(x) emulated::RoundToBFloat(emulated::Words(x))

@@ -43,3 +43,16 @@ def test_clear_gives_memory_back_and_spares_what_a_key_holds(rng, options):
     assert full - memory("VmRSS") > 0.9 * 9 * 2048 * cache.stats().bytes_per_token
     manager.fork_sequence(kvffi.RequestKey(1), 0)
     np.testing.assert_array_equal(stored(cache, 0), held)
+
+
+def test_weighing_a_step_takes_no_memory_beyond_the_importance():
+    tokens, retrieval = 1 << 15, kvffi.Retrieval(anchor="important", dense_layers=0)
+    shape = {"num_layers": 8, "num_qo_heads": 32, "num_kv_heads": 1, "head_dim": 16}
+    cache = make_cache(**shape, max_tokens=tokens + 16, retrieval=retrieval)
+    cache.add_sequence(0)
+    cache.write(0, *np.ones((2, 8, tokens, 1, 16), np.float16))
+    before, q = memory("VmRSS"), np.ones((2, 32, 16), np.float16)
+    with cache.forward([0], [2]):
+        for layer in range(8):
+            cache.attention(layer, q, q[:, :1], q[:, :1])
+    assert memory("VmRSS") - before < 1.5 * (tokens * 8 * 32 * 4)

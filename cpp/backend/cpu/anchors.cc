@@ -98,6 +98,8 @@ void Anchors::Refresh(const LayerKeys& keys, int64_t place) const {
   const int64_t index = IndexOf(keys, place);
   uint64_t& tag = tags_[index];
   if (tag != 0 && settings_.anchor != Anchor::kImportant) return;
+  std::vector<uint64_t>& known = keys.seq.retrieval->anchor_tags[keys.layer];
+  if (tag != 0 && known[place] == tag) return;
   thread_local std::vector<int64_t> tokens;
   tokens.clear();
   const int64_t heads = shape_.num_kv_heads;
@@ -105,6 +107,7 @@ void Anchors::Refresh(const LayerKeys& keys, int64_t place) const {
   const std::string_view picked(reinterpret_cast<const char*>(tokens.data()),
                                 tokens.size() * sizeof(int64_t));
   const uint64_t wanted = std::hash<std::string_view>()(picked) | 1;
+  if (!known.empty()) known[place] = wanted;
   if (tag == wanted) return;
 
   thread_local Scratch scratch;

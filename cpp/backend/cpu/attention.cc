@@ -29,12 +29,12 @@ class Accumulator final : public BlockSink {
     const int64_t count = piece.NumRows(job);
     const int64_t k_dim = RoundUp(job.k_dim, 16);
     const int64_t v_dim = RoundUp(job.v_dim, 16);
-    auto* q = scratch.Get<float>(count * (2 * k_dim + v_dim + 19) + 16);
+    auto* q = scratch.Get<float>(count * (2 * k_dim + v_dim + 20) + 16);
     float* out = q + count * k_dim;
     float* sum = out + count * v_dim;
     float* q_int = sum + count * 16;
     float* max = q_int + count * k_dim;
-    float* slopes = job.alibi_slopes.empty() ? nullptr : max + 2 * count;
+    float* slopes = job.alibi_slopes.empty() ? nullptr : max + 3 * count;
     std::fill(out, q_int, 0.0F);
     std::fill_n(max, count, kNoScore);
     visible.resize(count);
@@ -43,14 +43,17 @@ class Accumulator final : public BlockSink {
              .v_dim = v_dim,
              .q = q,
              .q_int = reinterpret_cast<int16_t*>(q_int),
-             .q_unit = max + count,
+             .q_unit = reinterpret_cast<QueryUnit*>(max + count),
              .visible = visible.data(),
              .tree = piece.span->tree,
              .max = max,
              .sum = sum,
              .out = out,
              .softcap = job.softcap * kLog2E,
-             .slopes = slopes};
+             .slopes = slopes,
+             .scale = job.scale * kLog2E};
+    may_pair_ = kernels_.pair_rows != nullptr && job.q.type == Dtype::kBFloat16 &&
+                std::isnormal(1 / rows_.scale);
     piece.ForEachRow(job, [&](int64_t row, int64_t token, int64_t head) {
       job.LoadQuery(kernels_, token, head, q + row * k_dim);
       visible[row] = piece.span->VisibleTo(token);
@@ -67,12 +70,19 @@ class Accumulator final : public BlockSink {
       kernels_.round_queries(rows_);
       rounded_ = true;
     }
+    if (block.converted && block.format.k == Dtype::kBFloat16 && rows_.q_halves == nullptr) {
+      // Without their scale, they are the caller's own numbers. They go behind q_int.
+      auto* halves = reinterpret_cast<uint16_t*>(rows_.q_int) + rows_.count * rows_.k_dim;
+      kernels_.round_to_bfloats(rows_.q, rows_.count * rows_.k_dim, 1 / rows_.scale, halves);
+      rows_.q_halves = halves;
+    }
     const int64_t first = (head - piece_.head) * head_rows_;
     QueryRows own = rows_;
     own.count = head_rows_;
     own.q += first * own.k_dim;
     own.q_int += first * own.k_dim;
     own.q_unit += first;
+    if (own.q_halves != nullptr) own.q_halves += first * own.k_dim;
     own.max += first;
     own.sum += first * 16;
     own.out += first * own.v_dim;
@@ -80,10 +90,11 @@ class Accumulator final : public BlockSink {
     return own;
   }
 
-  void Scan(const KeySource& source, BlockSink& sink) const {
+  void Scan(const KeySource& source) {
     if (piece_.begin >= piece_.end) return;
-    source.Scan({*piece_.span, piece_.head, piece_.num_heads, piece_.begin, piece_.end, head_rows_},
-                sink);
+    source.Scan({*piece_.span, piece_.head, piece_.num_heads, piece_.begin, piece_.end, head_rows_,
+                 may_pair_},
+                *this);
   }
 
   const QueryRows& rows() const { return rows_; }
@@ -97,6 +108,7 @@ class Accumulator final : public BlockSink {
   const int64_t head_rows_;
   QueryRows rows_;
   bool rounded_ = false;
+  bool may_pair_;
 };
 
 void WriteResult(const AttentionJob& job, int64_t token, int64_t head, float* out, float max,
@@ -120,7 +132,7 @@ int64_t PartialStride(const AttentionJob& job) { return RoundUp(job.v_dim, 16) +
 void RunPiece(const AttentionJob& job, const KeySource& source, const Piece& piece,
               float* partials) {
   Accumulator accumulator(job, piece);
-  accumulator.Scan(source, accumulator);
+  accumulator.Scan(source);
   const QueryRows& rows = accumulator.rows();
   piece.ForEachRow(job, [&](int64_t row, int64_t token, int64_t head) {
     float* out = rows.out + row * rows.v_dim;
@@ -153,35 +165,69 @@ void MergeParts(const AttentionJob& job, const Piece& first, float* partials) {
   });
 }
 
-// For a piece with one head.
+// A few of the query rows of one KV head, from row `first` on. It lives on the stack.
 class Weigher final : public BlockSink {
  public:
-  Weigher(const AttentionJob& job, const Piece& piece,
+  static constexpr int64_t kRows = 16;
+
+  Weigher(const AttentionJob& job, int64_t kv_head, int64_t first,
           const std::function<void(const TileWeights&)>& report)
-      : job_(job), piece_(piece), report_(report), accumulator_(job, piece) {
-    piece.ForEachRow(job, [&](int64_t row, int64_t token, int64_t head) {
-      accumulator_.rows().max[row] = job.LogSum(token, head);
-    });
+      : job_(job), span_(job.spans[0]), kv_head_(kv_head), first_(first), report_(report) {
+    rows_ = {.count = std::min(kRows, span_.num_tokens * job.gqa_ratio - first),
+             .k_dim = RoundUp(job.k_dim, 16),
+             .v_dim = RoundUp(job.v_dim, 16),
+             .q = q_.data(),
+             .q_int = q_int_.data(),
+             .q_unit = q_unit_.data(),
+             .visible = visible_.data(),
+             .tree = span_.tree,
+             .max = max_.data(),
+             .sum = nullptr,
+             .out = nullptr,
+             .softcap = job.softcap * kLog2E,
+             .slopes = job.alibi_slopes.empty() ? nullptr : slopes_.data()};
+    for (int64_t row = 0; row < rows_.count; ++row) {
+      job.LoadQuery(ActiveKernels(), Token(row), Head(row), &q_[row * rows_.k_dim]);
+      visible_[row] = span_.VisibleTo(Token(row));
+      max_[row] = job.LogSum(Token(row), Head(row));
+      if (rows_.slopes != nullptr) slopes_[row] = job.alibi_slopes[Head(row)] * kLog2E;
+    }
+    ActiveKernels().round_queries(rows_);
   }
 
-  void Run(const KeySource& source) { accumulator_.Scan(source, *this); }
+  void Run(const KeySource& source) {
+    const int64_t end = std::min(span_.num_keys, visible_[rows_.count - 1].high);
+    source.Scan({span_, kv_head_, 1, span_.first_key, end, rows_.count}, *this);
+  }
 
-  void Take(const Block& block, int64_t kv_head) override {
-    thread_local Scratch scratch;
-    auto* weights = scratch.Get<float>(piece_.NumRows(job_) * kBlockTokens);
-    ActiveKernels().weigh(accumulator_.RowsFor(block, kv_head), block, weights);
-    piece_.ForEachRow(job_, [&](int64_t row, int64_t token, int64_t head) {
-      for (int64_t t = 0; t < block.count; ++t) {
-        report_({*piece_.span, token, head, block.tiles[t], weights + row * kBlockTokens + t * 16});
+  void Take(const Block& block, int64_t /*kv_head*/) override {
+    alignas(64) std::array<float, kRows * kBlockTokens> weights;
+    ActiveKernels().weigh(rows_, block, weights.data());
+    for (int64_t t = 0; t < block.count; ++t) {
+      for (int64_t row = 0; row < rows_.count; ++row) {
+        report_({Head(row), block.tiles[t], &weights[row * kBlockTokens + t * 16]});
       }
-    });
+    }
   }
 
  private:
+  int64_t Token(int64_t row) const { return span_.first_token + (first_ + row) / job_.gqa_ratio; }
+  int64_t Head(int64_t row) const {
+    return kv_head_ * job_.gqa_ratio + (first_ + row) % job_.gqa_ratio;
+  }
+
   const AttentionJob& job_;
-  const Piece& piece_;
+  const QuerySpan& span_;
+  const int64_t kv_head_;
+  const int64_t first_;
   const std::function<void(const TileWeights&)>& report_;
-  Accumulator accumulator_;
+  QueryRows rows_;
+  alignas(64) std::array<float, kRows * kMaxDim> q_;
+  alignas(64) std::array<int16_t, kRows * kMaxDim + 32> q_int_;
+  std::array<QueryUnit, kRows> q_unit_;
+  std::array<Visible, kRows> visible_;
+  std::array<float, kRows> max_;
+  std::array<float, kRows> slopes_;
 };
 
 }  // namespace
@@ -214,11 +260,10 @@ void RunAttention(const AttentionJob& job, const KeySource& source) {
 
 void WeighKeys(const AttentionJob& job, const KeySource& source,
                const std::function<void(const TileWeights&)>& report) {
-  ParallelFor(std::ssize(job.spans) * job.num_heads, [&](int64_t i) {
-    thread_local std::vector<Piece> pieces;
-    pieces.clear();
-    CutTokens(job, job.spans[i / job.num_heads], i % job.num_heads, 1, pieces);
-    for (const Piece& piece : pieces) Weigher(job, piece, report).Run(source);
+  ParallelFor(job.num_heads, [&](int64_t head) {
+    for (int64_t row = 0; row < job.spans[0].num_tokens * job.gqa_ratio; row += Weigher::kRows) {
+      Weigher(job, head, row, report).Run(source);
+    }
   });
 }
 

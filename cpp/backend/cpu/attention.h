@@ -78,7 +78,8 @@ struct KeyRange {
   int64_t num_heads;
   int64_t begin;
   int64_t end;
-  int64_t num_rows;  // of queries that will read each head
+  int64_t num_rows;       // of queries that will read each head
+  bool may_pair = false;  // whether they can be multiplied as bfloat16
 };
 
 class BlockSink {
@@ -102,16 +103,15 @@ class KeySource {
 // A query that sees no key gives zeros, and a log-sum of minus infinity.
 void RunAttention(const AttentionJob& job, const KeySource& source);
 
-// The softmax weights that one query head of one token gives to a tile's 16 lanes.
+// The softmax weights that one query gives to a tile's 16 lanes.
 struct TileWeights {
-  const QuerySpan& span;
-  int64_t token;  // in the batch
   int64_t query_head;
   const Tile& tile;
   const float* weights;
 };
 
-// Reports the weights behind the log-sums in job.lse. One thread reports all of a sequence's head.
+// Reports the weights behind the log-sums in job.lse, for a job with one span. One thread reports
+// all of a KV head. It allocates nothing, unless values lie in the keys.
 void WeighKeys(const AttentionJob& job, const KeySource& source,
                const std::function<void(const TileWeights&)>& report);
 

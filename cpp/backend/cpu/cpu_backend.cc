@@ -4,6 +4,7 @@
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/retriever.h"
 #include "backend/cpu/rope_tables.h"
+#include "backend/cpu/shared_prefixes.h"
 #include "backend/cpu/token_io.h"
 
 namespace kvffi {
@@ -52,6 +53,10 @@ class CpuBackend final : public Backend {
     plan_ = &plan;
     if (const int64_t bytes = staging_.BeginStep(plan.num_whole_tiles); bytes > 0) {
       staging_.Place(staged_memory_.Get<std::byte>(bytes));
+    }
+    shared_.resize(stores_.size());
+    for (int32_t group = 0; group < std::ssize(stores_); ++group) {
+      if (!config_.groups[group].freeing.limited()) shared_[group].Find(plan, group);
     }
     spans_.clear();
     for (const SequencePlan& seq : plan.sequences) {
@@ -107,7 +112,7 @@ class CpuBackend final : public Backend {
   }
 
   void KeepStep() override {
-    if (retriever_) retriever_->KeepStep();
+    if (retriever_) retriever_->KeepStep([this](int64_t layer) { return KeysOf(layer); });
     ForgetStep();
   }
 
@@ -152,6 +157,11 @@ class CpuBackend final : public Backend {
   }
 
   RopeTables& RopeOf(int64_t layer) { return ropes_[config_.rope_of[layer]]; }
+
+  PagedKeys KeysOf(int64_t layer) {
+    return {TilesOf(layer), config_.places[layer].group, RopeOf(layer).ForKeys(plan_->longest),
+            staging_.Find(layer)};
+  }
 
   void ForgetStep() noexcept {
     staged_memory_.FreeIfOver(kKeptStagingBytes);
@@ -226,12 +236,13 @@ class CpuBackend final : public Backend {
     if (rope.mode() == RopeMode::kInline) job.rope = rope.ForStep(plan_->positions);
     SelectKeys(args.reach, /*earlier=*/true, with_step);
     if (!with_step) job.sink_logits = {};
-    const PagedKeys keys(TilesOf(args.layer), config_.places[args.layer].group,
-                         rope.ForKeys(plan_->longest), staging_.Find(args.layer));
+    const PagedKeys keys = KeysOf(args.layer);
     if (with_step) staging_.NoteRead(args.layer);
     // Retrieval chooses among all of a sequence's keys, so it has no chunk in partial attention.
     if (with_step && retriever_) return retriever_->Attend(args.layer, job, keys);
-    RunAttention(job, keys);
+    SharedPrefixes& shared = shared_[config_.places[args.layer].group];
+    const bool may_share = !args.reach.limited() && job.alibi_slopes.empty();
+    may_share && !shared.empty() ? shared.Attend(job, keys) : RunAttention(job, keys);
   }
 
   const CacheConfig& config_;
@@ -242,6 +253,7 @@ class CpuBackend final : public Backend {
   // Of the open step.
   const StepPlan* plan_ = nullptr;
   std::vector<QuerySpan> spans_;
+  std::vector<SharedPrefixes> shared_;  // by layer group
   Staging staging_;
   Scratch staged_memory_;
 };

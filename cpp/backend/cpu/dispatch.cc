@@ -18,6 +18,9 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
+namespace avx512bf16 {
+extern const Kernels kKernels;
+}
 namespace neon {
 extern const Kernels kKernels;
 }
@@ -32,6 +35,9 @@ std::vector<const Kernels*> Detect() {
   // Every processor with AVX2 and FMA also converts float16.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+      usable.push_back(&avx512bf16::kKernels);
+    }
     usable.push_back(&avx512::kKernels);
   }
   if (has_avx2) usable.push_back(&avx2::kKernels);

@@ -32,6 +32,10 @@ struct Block {
   const std::byte* next_k[kBlockTiles];
   const std::byte* next_v[kBlockTiles];
   const VllmLayout* vllm = nullptr;
+  // Whether both sides are ready for many rows: float32, or else bfloat16 from Kernels::pair_rows,
+  // with zeros for the values of unused lanes.
+  bool converted = false;
+  int64_t next_row_bytes = 0;  // then, of the records to prefetch
 };
 
 // A query sees the keys at positions from `low` on whose index is below `high`. In a tree, the
@@ -42,14 +46,19 @@ struct Visible {
   int64_t position = 0;  // the query's own
 };
 
+struct QueryUnit {
+  float unit;
+  int32_t peak;  // the query's largest channel
+};
+
 // Query rows that share a KV head, and their running softmax. Scores are in base 2.
 struct QueryRows {
   int64_t count;
   int64_t k_dim;           // padded
   int64_t v_dim;           // padded
   const float* q;          // [count, k_dim], scaled
-  int16_t* q_int;          // [count, k_dim], for quantized keys: q = q_int * q_unit
-  float* q_unit;           // [count]
+  int16_t* q_int;          // [count, k_dim], for quantized keys: q = q_int * its unit
+  QueryUnit* q_unit;       // [count]
   const Visible* visible;  // [count], with `high` ascending
   const TreeMask* tree;    // or null
   float* max;              // [count], starting at kNoScore
@@ -58,6 +67,9 @@ struct QueryRows {
   // As in LayerConfig, but for base 2.
   float softcap = 0;
   const float* slopes = nullptr;  // [count]
+  // For paired blocks: [count, k_dim] in bfloat16, and the factor that makes them `q`.
+  const uint16_t* q_halves = nullptr;
+  float scale = 1;
 };
 
 // Finite, so that a masked score less this is still minus infinity.
@@ -120,6 +132,13 @@ struct Kernels {
   // positions, and the next 16 follow it; lane 0 takes column `shift`.
   void (*rotate_keys)(RopeShape shape, const float* table, int shift, float* keys);
   void (*transpose)(const Transposition& job);
+
+  // These are null without dot products of bfloat16. The first puts the entries of rows 2j and
+  // 2j + 1 of a record side by side; lanes [begin, end) are in use.
+  void (*pair_rows)(const std::byte* record, Side side, int64_t dim, int begin, int end,
+                    std::byte* target) = nullptr;
+  void (*round_to_bfloats)(const float* source, int64_t count, float factor,
+                           uint16_t* target) = nullptr;
 };
 
 }  // namespace kvffi

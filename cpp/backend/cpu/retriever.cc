@@ -169,6 +169,9 @@ void Retriever::ListPages(const LayerKeys& keys, PageChoice& choice) const {
 
 void Retriever::AttendSparsely(const LayerKeys& keys, AttentionJob job) {
   keys.seq.retrieval->choices.resize(config_.num_layers);
+  keys.seq.retrieval->anchor_tags.resize(config_.num_layers);
+  if (settings_.anchor == Anchor::kImportant)
+    keys.seq.retrieval->anchor_tags[keys.layer].resize(keys.num_pages() - 1);
   PageChoice& choice = keys.seq.retrieval->choices[keys.layer];
   if (num_replaced_ == replaced_.size()) replaced_.emplace_back();
   replaced_[num_replaced_].second = choice;
@@ -196,7 +199,7 @@ void Retriever::AttendSparsely(const LayerKeys& keys, AttentionJob job) {
   const ChosenKeys chosen(keys.source, config_.page_size, choice, NumUnits(keys.layer),
                           job.num_heads);
   RunAttention(job, chosen);
-  Accumulate(keys, job, chosen);
+  Accumulate(keys, job, &choice);
   for (int64_t head = 0; settings_.measure && head < job.num_qo_heads(); ++head) {
     choice.shares[head] =
         std::min(1.0F, std::exp2(job.LogSum(span.first_token, head) - choice.shares[head]));
@@ -208,31 +211,59 @@ bool Retriever::Accumulates(int64_t layer) const {
          config_.IsSparseLayer(layer);
 }
 
-// Notes the attention that each key got, among those that were `read`.
-void Retriever::Accumulate(const LayerKeys& keys, AttentionJob job, const KeySource& read) {
-  const int64_t layer = keys.layer;
+void Retriever::Accumulate(const LayerKeys& keys, const AttentionJob& job,
+                           const PageChoice* choice) {
   QuerySpan span = job.spans[0];
-  if (!Accumulates(layer) || span.tree != nullptr) return;
+  if (!Accumulates(keys.layer) || span.tree != nullptr) return;
+  if (num_weighings_ == weighings_.size()) weighings_.emplace_back();
+  Weighing& own = weighings_[num_weighings_];
   const int64_t skipped = std::max<int64_t>(0, span.num_tokens - kWeighedQueries);
-  span.first_token += skipped;
+  const int64_t first = std::exchange(span.first_token, 0) + skipped;
+  const int64_t heads = job.num_qo_heads();
   span.first_index += skipped;
   span.num_tokens -= skipped;
-  job.spans = {&span, 1};
-  const int64_t heads = job.num_qo_heads();
-  weights_.assign(heads * keys.seq.length(), 0);
-  WeighKeys(job, read, [&](const TileWeights& found) {
-    for (int lane = found.tile.begin; lane < found.tile.end; ++lane) {
-      weights_[found.query_head * keys.seq.length() + found.tile.index + lane] +=
-          found.weights[lane];
-    }
-  });
-  for (int64_t i = 0; i < std::ssize(weights_); ++i) {
-    if (weights_[i] == 0) continue;
-    gains_.push_back({&keys.seq,
-                      (i % keys.seq.length() * config_.num_layers + layer) * config_.most_qo_heads +
-                          i / keys.seq.length(),
-                      weights_[i]});
+  if (span.span_ends != nullptr) span.span_ends += first;
+  own.layer = keys.layer;
+  own.seq = &keys.seq;
+  own.span = span;
+  own.job = job;
+  own.job.rope = job.rope.from(first);
+  choice != nullptr ? static_cast<void>(own.choice.read = choice->read) : own.choice.read.clear();
+  own.log_sums.assign(&job.LogSum(first, 0), &job.LogSum(first, 0) + span.num_tokens * heads);
+  own.queries.resize(span.num_tokens * heads * job.k_dim * ElementBytes(job.q.type));
+  own.job.lse = own.log_sums.data();
+  own.job.q = HeadRows::Dense(own.queries.data(), heads, job.k_dim, job.q.type);
+  for (int64_t i = 0; i < span.num_tokens * heads; ++i) {
+    std::copy_n(job.q.at(first + i / heads, i % heads), own.job.q.head_stride,
+                own.job.q.at(i / heads, i % heads));
   }
+  ++num_weighings_;
+}
+
+void Retriever::Weigh(Weighing& weighing, const PagedKeys& source) const {
+  RetrievalState& state = *weighing.seq->retrieval;
+  const int64_t stride = config_.ImportancePerToken();
+  float* importance = state.importance.data() + weighing.layer * config_.most_qo_heads;
+  const auto add = [importance, stride](const TileWeights& found) {
+    for (int lane = found.tile.begin; lane < found.tile.end; ++lane) {
+      importance[(found.tile.index + lane) * stride + found.query_head] += found.weights[lane];
+    }
+  };
+  AttentionJob& job = weighing.job;
+  job.spans = {&weighing.span, 1};
+  const std::vector<int32_t>& read = weighing.choice.read;
+  if (read.empty()) {
+    if (!state.anchor_tags.empty()) state.anchor_tags[weighing.layer].clear();
+    return WeighKeys(job, source, add);
+  }
+  std::vector<uint64_t>& tags = state.anchor_tags[weighing.layer];
+  for (const int32_t place : read) {
+    if (place < std::ssize(tags)) tags[place] = 0;
+  }
+  WeighKeys(job,
+            ChosenKeys(source, config_.page_size, weighing.choice, NumUnits(weighing.layer),
+                       job.num_heads),
+            add);
 }
 
 // Measuring and accumulating read the queries after the output is written, and need log-sums.
@@ -262,36 +293,39 @@ void Retriever::Attend(int64_t layer, AttentionJob job, const PagedKeys& source)
   }
   job.spans = dense_spans_;
   RunAttention(job, source);
-  const size_t earlier_gains = gains_.size();
+  const size_t earlier = num_weighings_;
   try {
     for (const QuerySpan& span : spans) {
       const LayerKeys keys = {layer, source, plan_of(span)};
       job.spans = {&span, 1};
       config_.ReadsSparsely(layer, keys.seq) ? AttendSparsely(keys, job)
-                                             : Accumulate(keys, job, source);
+                                             : Accumulate(keys, job, nullptr);
     }
   } catch (...) {  // the layer may be run again
-    gains_.resize(earlier_gains);
+    num_weighings_ = earlier;
     throw;
   }
 }
 
-void Retriever::KeepStep() {
-  const int64_t per_token = config_.ImportancePerToken();
-  for (const Gain& gain : gains_) {
-    ReserveFor(gain.seq->retrieval->importance, gain.seq->length() * per_token);
+void Retriever::KeepStep(const std::function<PagedKeys(int64_t)>& keys_of) {
+  const auto weighings = std::span(weighings_).first(num_weighings_);
+  const auto size_for = [&](const Weighing& own) {
+    return own.seq->length() * config_.ImportancePerToken();
+  };
+  for (const Weighing& own : weighings) ReserveFor(own.seq->retrieval->importance, size_for(own));
+  for (Weighing& own : weighings) {
+    own.seq->retrieval->importance.resize(size_for(own));
+    try {
+      Weigh(own, keys_of(own.layer));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // Only MLA needs memory here. Its importance then lacks this step, which cannot be undone.
+    }
   }
-  for (const Gain& gain : gains_) {
-    std::vector<float>& importance = gain.seq->retrieval->importance;
-    importance.resize(gain.seq->length() * per_token);
-    importance[gain.at] += gain.weight;
-  }
-  gains_.clear();
-  num_replaced_ = 0;
+  num_weighings_ = num_replaced_ = 0;
 }
 
 void Retriever::DropStep() noexcept {
-  gains_.clear();
+  num_weighings_ = 0;
   while (num_replaced_ > 0) {
     auto& [choice, earlier] = replaced_[--num_replaced_];
     std::swap(*choice, earlier);

@@ -15,14 +15,21 @@ class Retriever {
   void Attend(int64_t layer, AttentionJob job, const PagedKeys& source);
 
   // A step's choices, and the importance that it gave out, count only if the step is kept.
-  void KeepStep();
+  // `keys_of` gives a layer's keys.
+  void KeepStep(const std::function<PagedKeys(int64_t)>& keys_of);
   void DropStep() noexcept;
 
  private:
-  struct Gain {
+  // Queries whose attention is to be added to the importance. Their weights are computed when the
+  // step is kept, since to remember them would take as much memory as the importance itself.
+  struct Weighing {
+    int64_t layer;
     const SequencePlan* seq;
-    int64_t at;  // in its importance
-    float weight;
+    QuerySpan span;
+    AttentionJob job;
+    PageChoice choice;  // with no pages if all were read
+    std::vector<std::byte> queries;
+    std::vector<float> log_sums;
   };
 
   int64_t NumUnits(int64_t layer) const { return settings_.NumUnits(config_.shape(layer)); }
@@ -32,7 +39,8 @@ class Retriever {
   void AttendSparsely(const LayerKeys& keys, AttentionJob job);
   AttentionJob ForSecondPass(AttentionJob job);
   bool Accumulates(int64_t layer) const;
-  void Accumulate(const LayerKeys& keys, AttentionJob job, const KeySource& read);
+  void Accumulate(const LayerKeys& keys, const AttentionJob& job, const PageChoice* choice);
+  void Weigh(Weighing& weighing, const PagedKeys& source) const;
 
   const CacheConfig& config_;
   const RetrievalConfig& settings_;
@@ -41,10 +49,10 @@ class Retriever {
   const int64_t num_picks_;
   std::vector<Anchors> anchors_;        // by layer group
   std::vector<QuerySpan> dense_spans_;  // scratch
-  std::vector<float> weights_;          // scratch
   Scratch log_sums_;
   Scratch queries_;
-  std::vector<Gain> gains_;
+  std::vector<Weighing> weighings_;  // reused, as are the next
+  size_t num_weighings_ = 0;
   // What this step's choices replaced. Entries are reused, so that they allocate nothing.
   std::vector<std::pair<PageChoice*, PageChoice>> replaced_;
   size_t num_replaced_ = 0;

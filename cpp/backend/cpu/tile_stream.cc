@@ -10,6 +10,7 @@ namespace {
 
 // From this many query rows on, converting a block once beats converting it for each pass.
 constexpr int64_t kRowsWorthWidening = 48;
+constexpr int64_t kManyRows = 16;  // the same for pairing, which is cheaper, and for wide products
 
 }  // namespace
 
@@ -32,6 +33,7 @@ void TileStream::Emit() {
       block.next_k[i] = last ? later.k : tile.k + stride;
       block.next_v[i] = last ? later.v : tile.v + stride;
     }
+    block.next_row_bytes = format.quantized() ? kTileTokens : kTileTokens * ElementBytes(format.k);
     Stage(block);
     sink_.Take(block, range_.head + head);
   }
@@ -39,14 +41,39 @@ void TileStream::Emit() {
   count_ -= size;
 }
 
+void TileStream::Pair(Block& block) const {
+  thread_local Scratch scratch;
+  const auto pair_rows = ActiveKernels().pair_rows;
+  auto* target = scratch.Get<std::byte>(2 * kBlockTokens * (options_.k_dim + options_.v_dim));
+  const auto pair = [&](const Tile& tile, const std::byte*& record, Side side, int64_t dim) {
+    pair_rows(record, side, dim, tile.begin, tile.end, target);
+    record = std::exchange(target, target + 2 * kTileTokens * dim);
+  };
+  for (Tile& tile : std::span(block.tiles, block.count))
+    pair(tile, tile.k, Side::kKey, options_.k_dim);
+  for (Tile& tile : std::span(block.tiles, block.count))
+    pair(tile, tile.v, Side::kValue, options_.v_dim);
+  block.converted = true;
+}
+
 void TileStream::Stage(Block& block) const {
   const auto worth_widening = [&](Dtype type) {
     return range_.num_rows >= kRowsWorthWidening && type < Dtype::kFloat32;
   };
   const bool rotate = options_.rope.table != nullptr;
+  const bool is_bfloat = block.format == TileFormat{Dtype::kBFloat16, Dtype::kBFloat16};
+  if (range_.may_pair && is_bfloat && !rotate && !options_.values_in_keys &&
+      range_.num_rows >= kManyRows)
+    return Pair(block);
   const bool keys = rotate || options_.values_in_keys || worth_widening(block.format.k);
   const bool values = options_.values_in_keys || worth_widening(block.format.v);
-  if (!keys && !values) return;
+  if (!keys && !values) {
+    const auto is_whole = [](const Tile& tile) { return tile.end - tile.begin == kTileTokens; };
+    block.converted = range_.num_rows >= kManyRows &&
+                      block.format == TileFormat{Dtype::kFloat32, Dtype::kFloat32} &&
+                      std::all_of(block.tiles, block.tiles + block.count, is_whole);
+    return;
+  }
 
   thread_local Scratch scratch;
   const Kernels& kernels = ActiveKernels();
@@ -64,8 +91,12 @@ void TileStream::Stage(Block& block) const {
       kernels.expand(block.format.v, Side::kValue, options_.v_dim, tile.v, v);
     }
     if (values) tile.v = reinterpret_cast<const std::byte*>(v);
+    for (int64_t row = 0; values && tile.end - tile.begin < 16 && row < options_.v_dim; ++row) {
+      if (row % 16 < tile.begin || row % 16 >= tile.end) std::fill_n(v + row * 16, 16, 0.0F);
+    }
     if (rotate) Rotate(tile, k);
   }
+  block.converted = keys && values;
   if (keys) block.format.k = Dtype::kFloat32;
   if (values) block.format.v = Dtype::kFloat32;
 }

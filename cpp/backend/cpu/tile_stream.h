@@ -47,6 +47,7 @@ class TileStream {
   };
 
   void Emit();
+  void Pair(Block& block) const;
   void Stage(Block& block) const;
   void Rotate(const Tile& tile, float* keys) const;
 

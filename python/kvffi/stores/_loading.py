@@ -9,7 +9,7 @@ import itertools
 import logging
 from concurrent.futures import Future
 
-from .. import _snapshot
+from .. import _ffi, _snapshot
 from .._sequences import describe
 from ..errors import CacheFullError, SnapshotError
 from ._chain import CHUNK_TOKENS, Chain, runs_of
@@ -89,6 +89,7 @@ class Loader:
         end = first
         while end < len(chain.keys) and (exists(chain.keys[end]) or self._find_run(courier, end)):
             end += exists(chain.keys[end])
+        _ffi.get("kvffi._prefix.note_shared")(self._cache, self._seq_id, end * CHUNK_TOKENS)
         tried = None
         while end != tried:
             tried = end

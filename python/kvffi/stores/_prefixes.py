@@ -163,13 +163,13 @@ class PrefixStore:
 
     def _save(self, tiers: list[Tier], seq_id: int, tokens: list[int], salt: str) -> None:
         chain = Chain(self._cache, tokens, salt)
-        with entries_of(chain, seq_id) as entries:
-            for tier in tiers:
-                stored = 0
-                with tier.forgiving("write") as courier:
-                    for length in tier.save(courier, chain, entries) if courier else ():
-                        stored = length
-                tier.count(dropped_tokens=sum(entry.tokens for entry in entries) - stored)
+        entries = entries_of(chain, seq_id)
+        for tier in tiers:
+            stored = 0
+            with tier.forgiving("write") as courier:
+                for length in tier.save(courier, chain, entries) if courier else ():
+                    stored = length
+            tier.count(dropped_tokens=sum(entry.tokens for entry in entries) - stored)
 
     def _spilling(self) -> dict[Tier, Spiller]:
         """Empty unless it spills. The child of a fork gets threads of its own here."""

@@ -12,8 +12,8 @@ from .._sequences import SequenceRef, describe, release
 from ._chain import CHUNK_TOKENS, Chain, runs_of
 from ._store import Bytes
 
-WindowSources: TypeAlias = dict[tuple[int, int], SequenceRef]
-"""Who has a window group's pages, by chunk and by the group's first layer."""
+WindowSources: TypeAlias = dict[tuple[int, int], Callable[[], Bytes]]
+"""What makes a window group's entry, by chunk and by the group's first layer."""
 
 
 class Entry(NamedTuple):
@@ -38,39 +38,45 @@ def list_entries(
         entries[run.start].append(Entry(chain.run_key(run.start), count, 0))
     for index, own in enumerate(entries):
         for layer in chain.windows:
-            if (holder := windows.get((index, layer))) is not None:
-                make = functools.partial(chain.encode, holder, index, layer)
-                own.append(Entry(chain.window_key(index, layer), make, 0))
+            if (index, layer) in windows:
+                own.append(Entry(chain.window_key(index, layer), windows[index, layer], 0))
         make = functools.partial(chain.encode, source, index, None)
         own.append(Entry(chain.keys[index], make, CHUNK_TOKENS))
     return [entry for own in entries for entry in own]
 
 
-@contextlib.contextmanager
-def entries_of(chain: Chain, sequence: SequenceRef) -> Iterator[list[Entry]]:
-    """`list_entries` for a published sequence. They can be made within the block."""
-    with contextlib.ExitStack() as held:
-        windows: WindowSources = {}
-        for holder in _window_holders(chain, sequence, held):
-            facts = describe(chain.cache, holder)
-            for layer in chain.windows:
-                first = -(-facts.firsts[layer] // CHUNK_TOKENS)
-                for index in range(first, facts.length // CHUNK_TOKENS):
-                    windows.setdefault((index, layer), holder)
-        yield list_entries(chain, sequence, describe(chain.cache, sequence).spans, windows)
+def entries_of(chain: Chain, sequence: SequenceRef) -> list[Entry]:
+    """`list_entries` for a published sequence, with the checkpoints that the cache has of it."""
+    windows: WindowSources = {}
 
+    def add_windows(holder: SequenceRef, encode: Callable[[int, int], Bytes]) -> None:
+        facts = describe(chain.cache, holder)
+        for layer in chain.windows:
+            first = -(-facts.firsts[layer] // CHUNK_TOKENS)
+            for index in range(first, facts.length // CHUNK_TOKENS):
+                windows.setdefault((index, layer), functools.partial(encode, index, layer))
 
-def _window_holders(
-    chain: Chain, sequence: SequenceRef, held: contextlib.ExitStack
-) -> Iterator[SequenceRef]:
-    """The sequence, and one for each checkpoint that the cache still has of its tokens."""
-    if not chain.windows:
-        return
-    yield sequence
+    add_windows(sequence, functools.partial(chain.encode, sequence))
     length = len(chain.tokens)
-    while length >= CHUNK_TOKENS:
-        prompt = [*chain.tokens[:length], 0]  # a hit leaves the last token over
-        checkpoint = _ffi.get("kvffi._prefix.hold")(chain.cache, prompt, chain.salt)
-        held.callback(release, checkpoint)
-        yield checkpoint
-        length = describe(chain.cache, checkpoint).shortest_cut - 1
+    while chain.windows and length >= CHUNK_TOKENS:
+        with _checkpoint(chain, length) as holder:
+            add_windows(holder, functools.partial(_encode_at_checkpoint, chain, length))
+            length = describe(chain.cache, holder).shortest_cut - 1
+    return list_entries(chain, sequence, describe(chain.cache, sequence).spans, windows)
+
+
+def _encode_at_checkpoint(chain: Chain, length: int, index: int, layer: int) -> Bytes:
+    """Holds the checkpoint only meanwhile: a step may need its pages while the store is busy."""
+    with _checkpoint(chain, length) as holder:
+        return chain.encode(holder, index, layer)
+
+
+@contextlib.contextmanager
+def _checkpoint(chain: Chain, length: int) -> Iterator[SequenceRef]:
+    """A sequence that holds the last checkpoint within the first `length` tokens."""
+    prompt = [*chain.tokens[:length], 0]  # a hit leaves the last token over
+    holder = _ffi.get("kvffi._prefix.hold")(chain.cache, prompt, chain.salt)
+    try:
+        yield holder
+    finally:
+        release(holder)

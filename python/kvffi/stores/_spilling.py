@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ import numpy as np
 from .. import _ffi
 from ..cache import PagedKVCache
 from ._chain import CHUNK_TOKENS, Chain
-from ._saving import Entry, list_entries
+from ._saving import Entry, WindowSources, list_entries
 from ._tier import Tier
 
 _WAIT_MILLISECONDS = 10_000
@@ -129,8 +130,8 @@ class Spiller:
         facts = _call("describe", taken)
         tokens, edges = np.frombuffer(facts["tokens"], np.int64).tolist(), list(facts["spans"])
         chain = Chain(self._cache, tokens, facts["salt"].decode("utf-8", "surrogateescape"))
-        windows = {
-            (index, layer): taken
+        windows: WindowSources = {
+            (index, layer): functools.partial(chain.encode, taken, index, layer)
             for layer in chain.windows
             for index in _call("blocks_in", taken, layer, CHUNK_TOKENS)
         }

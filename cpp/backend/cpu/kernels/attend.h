@@ -4,6 +4,7 @@
 #include "backend/cpu/kernels/integer_products.h"
 #include "backend/cpu/kernels/score_rules.h"
 #include "backend/cpu/kernels/vllm_products.h"
+#include "backend/cpu/kernels/wide_products.h"
 
 namespace kvffi::KVFFI_ISA {
 
@@ -18,9 +19,30 @@ KVFFI_INLINE void ForRows(int count, Call call) {
   call.template operator()<R>();
 }
 
+template <Side kSide, int R>
+KVFFI_INLINE void MultiplyWide(const Pass& pass) {
+  const int64_t first = pass.first * pass.rows.k_dim;
+  if (pass.block.format.k == Dtype::kFloat32) {
+    return kSide == Side::kKey ? WideScores<Floats, R>(pass, pass.rows.q + first, 1)
+                               : WideValues<Floats, R>(pass, pass.scores);
+  }
+#ifdef KVFFI_DOT_PRODUCTS
+  if (kSide == Side::kKey)
+    return WideScores<BFloatPairs, R>(pass, pass.rows.q_halves + first, pass.rows.scale);
+  alignas(kCacheLine) uint16_t weights[R][kBlockTokens];
+  for (int r = 0; r < R; ++r)
+    RoundToBFloats(pass.scores + r * kBlockTokens, pass.tiles * kTileTokens, 1, weights[r]);
+  WideValues<BFloatPairs, R>(pass, weights);
+#endif
+}
+
 template <Side kSide>
 void Multiply(int count, const Pass& pass) {
   constexpr bool kKeys = kSide == Side::kKey;
+  if constexpr (kHasWideProducts) {
+    if (pass.block.converted)
+      return ForRows<kFloatRows>(count, [&]<int R>() { MultiplyWide<kSide, R>(pass); });
+  }
   ForType(kKeys ? pass.block.format.k : pass.block.format.v, [&]<Dtype kType>() {
     if constexpr (IsQuantized(kType)) {
       ForRows<kIntRows>(

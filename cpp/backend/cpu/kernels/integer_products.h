@@ -8,6 +8,13 @@ namespace kvffi::KVFFI_ISA {
 
 inline constexpr float kInt16Max = 32767;
 
+#ifdef KVFFI_DOT_PRODUCTS
+inline constexpr bool kHasDotProducts = true;
+#else
+inline constexpr bool kHasDotProducts = false;
+KVFFI_INLINE I32 AddPairs(I32 sum, I16 a, I16 b) { return sum + MulPairs(a, b); }
+#endif
+
 // The codes of pair `field`, from one hardware vector's part of a line.
 template <Dtype kType>
 KVFFI_INLINE I16 Codes(U16 words, int field) {
@@ -22,6 +29,8 @@ struct IntSums {
   static constexpr int kFields = 16 / CodeBits(kType);
   static constexpr int64_t kLineRows = 2 * int64_t{kFields};
   static constexpr int64_t kRowBytes = kCacheLine / kLineRows;
+  // A dot product takes 4 cycles, so few rows need two sums each to keep it busy.
+  static constexpr int kChains = kHasDotProducts && R <= 4 ? 2 : 1;
 
   // Adds 16 rows.
   KVFFI_INLINE void AddRows(const std::byte* codes, const int16_t* x, int64_t x_stride,
@@ -47,13 +56,19 @@ struct IntSums {
       const I16 pair = I16(LoadAs<int32_t>(x + r * x_stride) + I32{});
       KVFFI_UNROLL
       for (int64_t i = 0; i < kParts; ++i) {
-        sum[r].part[i] += MulPairs(codes[i], pair);
-        Pin(sum[r].part[i]);
+        I32& total = sum[field % kChains][r].part[i];
+        total = AddPairs(total, codes[i], pair);
+        Pin(total);
       }
     }
   }
 
-  IntVec sum[R] = {};
+  KVFFI_INLINE Vec Total(int r) const {
+    if constexpr (kChains == 1) return ToFloat(sum[0][r]);
+    return ToFloat(IntVec{sum[0][r].part[0] + sum[kChains - 1][r].part[0]});
+  }
+
+  IntVec sum[kChains][R] = {};
 };
 
 // Makes NaN the entries of lost tokens, where a token's entries are `stride` apart.
@@ -73,19 +88,27 @@ struct IntSums {
   return false;
 }
 
+// Rounds x[d] = load(d) to multiples of the unit that it returns. A score adds up `dim` products of
+// these with codes below 256, and must fit in 32 bits.
+template <typename LoadChannels>
+KVFFI_INLINE float RoundRow(int64_t dim, LoadChannels load, int16_t* target) {
+  Vec largest = Splat(1e-30F);
+  for (int64_t d = 0; d < dim; d += 16) largest = Max(largest, Abs(load(d)));
+  const float unit = MaxOf(largest) / Lesser(kInt16Max, 0x1p23F / static_cast<float>(dim));
+  const float factor = 1 / unit;
+  for (int64_t d = 0; d < dim; d += 16) StoreRounded(target + d, load(d), factor);
+  return unit;
+}
+
 inline void RoundQueries(const QueryRows& rows) {
   const int64_t dim = rows.k_dim;
-  // A score adds up `dim` products with codes below 256, and must fit in 32 bits.
-  const float limit = Lesser(kInt16Max, 0x1p23F / static_cast<float>(dim));
   for (int64_t row = 0; row < rows.count; ++row) {
     const float* q = rows.q + row * dim;
-    Vec largest = Splat(1e-30F);
-    for (int64_t d = 0; d < dim; d += 16) largest = Max(largest, Abs(Load(q + d)));
-    rows.q_unit[row] = MaxOf(largest) / limit;
-    const float factor = 1 / rows.q_unit[row];
-    for (int64_t d = 0; d < dim; d += 16) {
-      StoreRounded(rows.q_int + row * dim + d, Load(q + d), factor);
-    }
+    int16_t* rounded = rows.q_int + row * dim;
+    const float unit = RoundRow(dim, [&](int64_t d) { return Load(q + d); }, rounded);
+    int32_t peak = 0;  // the largest channel's size, and then its number
+    for (int32_t d = 0; d < dim; ++d) peak = Greater(peak, __builtin_abs(rounded[d]) << 15 | d);
+    rows.q_unit[row] = {unit, peak & 0x7FFF};
   }
 }
 
@@ -107,6 +130,12 @@ struct ScaledQueries {
         StoreAs(scaled[r] + d, MulQ15(LoadAs<I16>(q_int + r * dim + d), scales));
       }
     }
+    for (int r = 0; r < R; ++r) {
+      const QueryUnit own = pass.rows.q_unit[pass.first + r];
+      unit[r] = own.unit * 0x1p15F;
+      if (keys.scales[own.peak] < kLeastPeakScale) [[unlikely]]
+        RoundProducts(r, q + r * dim, dim, keys);
+    }
     Vec sums[R] = {};
     for (int64_t d = 0; d < dim; d += 16) {
       const Vec offsets = Load(keys.offsets + d);
@@ -117,7 +146,16 @@ struct ScaledQueries {
     for (int r = 0; r < R; ++r) base[r] = SumOf(sums[r]) * keys.units->offset;
   }
 
+  // Both factors were rounded against their own largest channel. Where the query's is narrow in
+  // the keys, all products may be small, so they are rounded against the largest product instead.
+  static constexpr int16_t kLeastPeakScale = 4096;
+  KVFFI_INLINE void RoundProducts(int r, const float* q, int64_t dim, const QuantRecord& keys) {
+    unit[r] =
+        RoundRow(dim, [&](int64_t d) { return Load(q + d) * Load(keys.scales + d); }, scaled[r]);
+  }
+
   alignas(kCacheLine) int16_t scaled[R][kStride];
+  float unit[R];  // of `scaled`, but for the keys' own
   float base[R];
 };
 
@@ -140,12 +178,10 @@ template <Dtype kType, int R>
                    next + d * Sums::kRowBytes);
     }
     Prefetch(next + record_bytes - 1);
-    const float tile_unit = keys.units->scale * 0x1p15F;
     KVFFI_UNROLL
     for (int r = 0; r < R; ++r) {
-      const float unit = pass.rows.q_unit[pass.first + r] * tile_unit;
-      Store(pass.scores + r * kBlockTokens + t * 16,
-            ToFloat(sums.sum[r]) * unit + Splat(queries.base[r]));
+      const float unit = queries.unit[r] * keys.units->scale;
+      Store(pass.scores + r * kBlockTokens + t * 16, sums.Total(r) * unit + Splat(queries.base[r]));
     }
     for (int r = 0; keys.units->lost_tokens != 0 && r < R; ++r) {
       MarkLost(keys.units->lost_tokens, pass.scores + r * kBlockTokens + t * 16, 16, 1);
@@ -224,7 +260,7 @@ template <Dtype kType, int R>
       KVFFI_UNROLL
       for (int r = 0; r < R; ++r) {
         float* at = out + r * dim + channel;
-        const Vec added = ToFloat(sums.sum[r]) * weights.unit[r] + Splat(weights.base[r]);
+        const Vec added = sums.Total(r) * weights.unit[r] + Splat(weights.base[r]);
         Store(at, Load(at) * pass.keep[r] + added);
       }
     }

@@ -20,6 +20,10 @@ extern const Kernels kKernels = {
     .expand = Expand,
     .rotate_keys = RotateKeys,
     .transpose = Transpose,
+#ifdef KVFFI_DOT_PRODUCTS
+    .pair_rows = PairRows,
+    .round_to_bfloats = RoundToBFloats,
+#endif
 };
 
 }  // namespace kvffi::KVFFI_ISA

@@ -2,6 +2,8 @@
 // product sums over, so sums are kept lane by lane and folded at the end.
 #pragma once
 
+#include <type_traits>
+
 #include "backend/cpu/kernels/float_products.h"
 
 namespace kvffi::KVFFI_ISA {
@@ -23,10 +25,12 @@ template <Dtype kType>
 KVFFI_INLINE F32 LoadSplit(const std::byte* low, const std::byte* high, int64_t part) {
   constexpr int64_t kHalfBytes = 8 * ElementBytes(kType);
   if constexpr (kParts == 1) {
-    std::byte joined[2 * kHalfBytes];
-    __builtin_memcpy(joined, low, kHalfBytes);
-    __builtin_memcpy(joined + kHalfBytes, high, kHalfBytes);
-    return LoadPart<kType>(joined);
+    // Joined in registers: through memory, the load would wait for both stores to finish.
+    using Entry = std::conditional_t<kType == Dtype::kFloat32, uint32_t, uint16_t>;
+    using Half [[gnu::vector_size(kHalfBytes)]] = Entry;
+    const auto joined = __builtin_shufflevector(LoadAs<Half>(low), LoadAs<Half>(high), 0, 1, 2, 3,
+                                                4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    return LoadPart<kType>(reinterpret_cast<const std::byte*>(&joined));
   } else {
     const int64_t offset = part * kLanes * ElementBytes(kType);
     return LoadPart<kType>(offset < kHalfBytes ? low + offset : high + offset - kHalfBytes);

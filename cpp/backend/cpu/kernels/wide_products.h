@@ -1,0 +1,117 @@
+// The two products of attention for many query rows, where a block has been converted once for all
+// of them: to float32, or to *paired* bfloat16, in which a word has the entries of two rows. Each
+// broadcast then serves several vectors, so that the multipliers set the pace and not the loads.
+#pragma once
+
+#include "backend/cpu/kernels/float_products.h"
+
+namespace kvffi::KVFFI_ISA {
+
+// Only where a row of a tile is one register are there enough of them.
+inline constexpr bool kHasWideProducts = kParts == 1;
+
+struct Floats {
+  static constexpr int64_t kDepth = 1;  // rows of the matrix in a word
+  KVFFI_INLINE static F32 Add(F32 sum, U32 a, U32 b) { return sum + F32(a) * F32(b); }
+};
+
+#ifdef KVFFI_DOT_PRODUCTS
+struct BFloatPairs {
+  static constexpr int64_t kDepth = 2;
+  KVFFI_INLINE static F32 Add(F32 sum, U32 a, U32 b) { return AddBFloatPairs(sum, a, b); }
+};
+
+// The values of unused lanes become zeros, as a weight of zero would not silence NaN.
+inline void PairRows(const std::byte* record, Side side, int64_t dim, int begin, int end,
+                     std::byte* target) {
+  const auto load = [&](int64_t row) {
+    const bool used = side == Side::kKey || (row % 16 >= begin && row % 16 < end);
+    return used ? Widen(LoadAs<HalfU16>(record + row * 32)) : U32{};
+  };
+  for (int64_t row = 0; row < dim; row += 2)
+    StoreAs(target + row * 32, load(row) | load(row + 1) << 16);
+}
+
+inline void RoundToBFloats(const float* source, int64_t count, float factor, uint16_t* target) {
+  for (int64_t i = 0; i < count; i += 16)
+    StoreAs(target + i, RoundToBFloat(LoadAs<F32>(source + i) * factor));
+}
+#endif
+
+// Rows of words, and the part of the next block that is prefetched while they are read.
+struct Matrix {
+  const std::byte* words;
+  const std::byte* next;
+};
+
+// sum[r][w] += x[r][i] * matrices[w][i], over `count` rows of words.
+template <typename Type, int R, int W>
+KVFFI_INLINE void AddWords(F32 (&sum)[R][W], const Matrix (&matrices)[W], int64_t count,
+                           int64_t next_step, const void* x, int64_t x_stride) {
+  _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i) {
+    U32 words[W];
+    KVFFI_UNROLL
+    for (int w = 0; w < W; ++w) {
+      words[w] = LoadAs<U32>(matrices[w].words + i * kCacheLine);
+      Prefetch(matrices[w].next + i * next_step);
+    }
+    KVFFI_UNROLL
+    for (int r = 0; r < R; ++r) {
+      const U32 own =
+          LoadAs<uint32_t>(static_cast<const std::byte*>(x) + (r * x_stride + i) * 4) + U32{};
+      KVFFI_UNROLL
+      for (int w = 0; w < W; ++w) sum[r][w] = Type::Add(sum[r][w], words[w], own);
+    }
+  }
+}
+
+// Calls call<W>(first) over [0, count), two at a time.
+template <typename Call>
+KVFFI_INLINE void InTwos(int64_t count, Call call) {
+  int64_t first = 0;
+  for (; first + 2 <= count; first += 2) call.template operator()<2>(first);
+  if (first < count) call.template operator()<1>(first);
+}
+
+// `q` is the pass's first row, and `factor` what its scores are still to be multiplied by.
+template <typename Type, int R>
+[[gnu::noinline]] void WideScores(const Pass& pass, const void* q, float factor) {
+  const int64_t words = pass.rows.k_dim / Type::kDepth;
+  InTwos(pass.tiles, [&]<int W>(int64_t t) __attribute__((always_inline)) {
+    Matrix keys[W];
+    for (int w = 0; w < W; ++w) keys[w] = {pass.block.tiles[t + w].k, pass.block.next_k[t + w]};
+    F32 sum[R][W] = {};
+    AddWords<Type>(sum, keys, words, pass.block.next_row_bytes * Type::kDepth, q, words);
+    KVFFI_UNROLL
+    for (int i = 0; i < R * W; ++i) {
+      StoreAs(pass.scores + i / W * kBlockTokens + (t + i % W) * 16, sum[i / W][i % W] * factor);
+    }
+  });
+}
+
+// `weights` is [R, kBlockTokens]. Unused lanes must hold zeros.
+template <typename Type, int R>
+[[gnu::noinline]] void WideValues(const Pass& pass, const void* weights) {
+  constexpr int64_t kWords = 16 / Type::kDepth;  // rows of words for 16 channels of a tile
+  const int64_t dim = pass.rows.v_dim;
+  const int64_t next_step = pass.block.next_row_bytes * Type::kDepth;
+  float* out = pass.rows.out + pass.first * dim;
+  InTwos(dim / 16, [&]<int W>(int64_t part) __attribute__((always_inline)) {
+    const auto at = [&](int i) { return out + i / W * dim + (part + i % W) * 16; };
+    F32 sum[R][W] = {};
+    for (int64_t t = 0; t < pass.tiles; ++t) {
+      Matrix values[W];
+      for (int w = 0; w < W; ++w)
+        values[w] = {pass.block.tiles[t].v + (part + w) * kWords * kCacheLine,
+                     pass.block.next_v[t] + (part + w) * kWords * next_step};
+      AddWords<Type>(sum, values, kWords, next_step,
+                     static_cast<const std::byte*>(weights) + t * kWords * 4,
+                     kBlockTokens / Type::kDepth);
+    }
+    KVFFI_UNROLL
+    for (int i = 0; i < R * W; ++i)
+      StoreAs(at(i), LoadAs<F32>(at(i)) * pass.keep[i / W] + sum[i / W][i % W]);
+  });
+}
+
+}  // namespace kvffi::KVFFI_ISA
