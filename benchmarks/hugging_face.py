@@ -106,7 +106,8 @@ def main() -> None:
     print("| Work | kvffi | Against | Ratio | Target |\n|---|---|---|---|---|")
     for title, own, peer_time, peer, target in rows:
         print(
-            f"| {title} | {own * 1e3:,.1f} ms | {peer_time * 1e3:,.1f} ms, {peer} | {peer_time / own:.2f} | {target:g} |"
+            f"| {title} | {own * 1e3:,.1f} ms | {peer_time * 1e3:,.1f} ms, {peer} |"
+            f" {peer_time / own:.2f} | {target:g} |"
         )
     sys.exit(any(peer_time / own < target for _, own, peer_time, _, target in rows))
 

@@ -1,4 +1,4 @@
-"""PyTorch's attention and AMD's replacement for it, on contiguous keys and values and with no append."""
+"""PyTorch's attention and zentorch's, on contiguous keys and values, with no append."""
 
 from __future__ import annotations
 

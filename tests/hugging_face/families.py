@@ -20,9 +20,10 @@ VOCABULARY, LAYERS = 200, 4
 SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab",
     64: "hidden_size d_model n_embd n_embed embed_dim word_embed_proj_dim embedding_size emb_dim",
-    48: "intermediate_size ffn_dim n_inner d_ff dff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim "
-    "moe_intermediate_size shared_expert_intermediate_size intermediate_size_mlp shared_intermediate_size "
-    "expert_ffn_hidden_size dense_intermediate_size moe_shared_expert_intermediate_size",
+    48: "intermediate_size ffn_dim n_inner d_ff dff ffn_hidden_size decoder_ffn_dim "
+    "encoder_ffn_dim moe_intermediate_size shared_expert_intermediate_size intermediate_size_mlp "
+    "shared_intermediate_size expert_ffn_hidden_size dense_intermediate_size "
+    "moe_shared_expert_intermediate_size",
     LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
     "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
     "num_local_experts num_experts n_routed_experts moe_num_experts",

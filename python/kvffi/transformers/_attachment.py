@@ -16,7 +16,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from ..cache import PagedKVCache
 from ..stores import PrefixStore
-from ..stores._locations import as_store
+from ..stores._locations import open_tiers
 from ._batch import Batch
 from ._call import CACHE_NAMES
 from ._masks import refuse
@@ -80,7 +80,7 @@ class Attachment:
         if model in _ATTACHED:
             raise RuntimeError("this model is attached already; detach it first")
         self._model, self._options, self._salt = model, options, _checked_salt(salt)
-        self._store = None if store is None else as_store(store)
+        self._store = None if store is None else open_tiers(store)
         self._forward, self._generate = model.forward, getattr(model, "generate", None)
         self._turn, self._thread = threading.RLock(), _Thread()
         self._batches: weakref.WeakSet[Batch] = weakref.WeakSet()
@@ -108,7 +108,7 @@ class Attachment:
                 batch.rows.end()
 
     def refresh(self) -> None:
-        """Looks at the model anew. Call it after a write to a weight's `.data`, or to the config."""
+        """Looks at the model anew. Call it after writing to a weight's `.data` or the config."""
         with self._turn:
             runner, weights = probe(self._model, self._forward), Weights(self._model)
             layout, model_id = (runner.layers, runner.dtype, runner.device), weights.digest()
@@ -179,7 +179,7 @@ class Attachment:
                 salt = self._salt if is_new else given.user_salt
             key = self._key(salt, closely=is_new)
         batch = self._batch_for(given)
-        if is_new:
+        if is_new and salt is not None:
             batch.user_salt = salt
         if generation and not any(batch is known for known in generation.batches):
             generation.key = generation.key if generation.batches else key

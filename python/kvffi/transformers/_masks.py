@@ -1,4 +1,4 @@
-"""A model's attention masks, which are described rather than built, and what kvffi makes of them."""
+"""A model's attention masks, described rather than built, and what kvffi makes of them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class LazyMask:
         return sdpa_mask(**self.arguments | sizes | always | changes)[:, 0]
 
     def reach(self) -> dict[str, int]:
-        """The `Layer`'s window or chunk, if it has one. IndexError if the mask ends at its call's."""
+        """The `Layer`'s window or chunk, if any. IndexError if the mask ends with its call."""
         size = self.arguments.get("local_size") or 0
         far = (max(_FAR, 2 * size) // size * size if size else _FAR) + 1
         rows = self.rows(far - 1, 2, far + 1, attention_mask=None)[0]

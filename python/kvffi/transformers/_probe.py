@@ -118,7 +118,8 @@ def probe(model: Any, forward: Callable[..., Any]) -> Runner:
         ):
             raise
         raise ValueError(
-            f"kvffi cannot run {type(model).__name__}, which failed in a trial with {type(error).__name__}: {error}"
+            f"kvffi cannot run {type(model).__name__}, which failed in a trial with "
+            f"{type(error).__name__}: {error}"
         ) from error
     return runner
 
@@ -147,7 +148,7 @@ def _examine(model: Any, runner: Runner) -> None:
     first = model.get_input_embeddings().weight.shape[0] // 3  # special tokens lie at the ends
     ids = torch.arange(first, first + _LENGTH, device=model.device)[None]
     options = {"return_dict": True, "output_attentions": False}
-    sizes = dict.fromkeys(
+    sizes: dict[str, Any] = dict.fromkeys(
         ("num_layers", "num_qo_heads", "num_kv_heads", "head_dim", "max_tokens"), 1
     )
     recorder = _Recorder(runner, Batch.adopt(DynamicCache(), PagedKVCache(**sizes)))

@@ -167,7 +167,7 @@ class Runner:
 def _salt_of(key: list[Any] | None, circumstances: list[str] | None) -> str | None:
     if key is None or circumstances is None:
         return None
-    salt, *others = [*key, *circumstances]
+    salt, others = key[0], key[1:] + circumstances
     return (
         _COMPOSED + json.dumps([salt, *others])
         if others or salt.startswith(_COMPOSED)
