@@ -61,8 +61,8 @@ class Backend : public PageStore {
   virtual void WriteZeros(int64_t layer) = 0;
   // Applies the layer's RoPE in either mode. The other attentions apply it only if it is inline.
   virtual void AppendAndAttend(const AttentionArgs& args, HeadRows k, HeadRows v) = 0;
-  // The layer's sinks count wherever the step's own tokens are among the keys, and so once in a
-  // merge. Over what the layer held before the step, and `with_step` over what it has appended too.
+  // Over what the layer held before the step, and `with_step` over what it has appended too. Its
+  // sinks count only where the step's own tokens are among the keys, and so once in a merge.
   virtual void Attend(const AttentionArgs& args, bool with_step) = 0;
   virtual void AttendUnstored(const AttentionArgs& args, const UnstoredKeys& keys) = 0;
   virtual void KeepStep() = 0;  // if it raises, the step is still open

@@ -23,7 +23,6 @@ class TileArrays {
             {CeilDiv(group.num_pages * page_size, kTileTokens), pool_layout_.tile_bytes})) {}
 
   const LayerShape& shape() const { return shape_; }
-  int64_t num_pairs() const { return num_pairs_; }
   const TileLayout& pool_layout() const { return pool_layout_; }
   const TileLayout& open_layout() const { return open_layout_; }
 

@@ -18,7 +18,7 @@ struct StorageSettings {
 StorageSettings ReadStorageSettings(Options& options);
 CacheConfig ReadCacheConfig(Options& options);
 Rope ReadRope(const std::optional<OptionMap>& options, int64_t head_dim);
-void ReadLayers(Options& options,
-                CacheConfig& config);  // `rope` and `layers`, for a checked config
+// Reads `rope` and `layers`, for a checked config.
+void ReadLayers(Options& options, CacheConfig& config);
 
 }  // namespace kvffi

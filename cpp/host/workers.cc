@@ -1,7 +1,5 @@
 #include "host/workers.h"
 
-#include <tvm/ffi/container/array.h>
-
 #include <cerrno>
 #include <map>
 #include <string>
@@ -62,6 +60,12 @@ ffi::Any TakeError() {
   return ffi::String(std::exchange(worker_error, {}));
 }
 
+// True for a reference to a value that each worker holds.
+bool IsOnWorkers(ffi::AnyView value) {
+  return value.type_index() >= ffi::TypeIndex::kTVMFFIStaticObjectBegin &&
+         value.GetTypeKey() == "runtime.disco.DRef";
+}
+
 // The value in a form that Disco's channels carry.
 ffi::Any ForWorkers(ffi::AnyView value) {
   if (const auto text = value.try_cast<ffi::String>()) return *text;
@@ -99,11 +103,6 @@ ffi::Function Caller(ffi::AnyView session) {
 }
 
 }  // namespace
-
-bool IsOnWorkers(ffi::AnyView value) {
-  return value.type_index() >= ffi::TypeIndex::kTVMFFIStaticObjectBegin &&
-         value.GetTypeKey() == "runtime.disco.DRef";
-}
 
 Workers::Workers(ffi::AnyView session) : session_(session) {
   if (!remote()) return;

@@ -7,15 +7,11 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "host/runtime.h"
 
 namespace kvffi {
-
-// True for a reference to a value that each worker holds.
-bool IsOnWorkers(ffi::AnyView value);
 
 class Workers {
  public:

@@ -35,7 +35,8 @@ struct PageChoice {
 struct RetrievalState {
   std::vector<float> importance;    // [token, layer, query head]; missing tokens have none
   std::vector<PageChoice> choices;  // by layer, or empty
-  // [layer][page], or empty: names the tokens that rank highest by importance, or 0 if not known.
+  // [layer][page], or empty: a hash of which tokens are the page's most important, so that they
+  // need not be ranked at every step. It is 0, or missing, once their importance has changed.
   std::vector<std::vector<uint64_t>> anchor_tags;
 
   void SetImportance(std::vector<float> values) {

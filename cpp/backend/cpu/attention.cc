@@ -65,13 +65,28 @@ class Accumulator final : public BlockSink {
     kernels_.attend(RowsFor(block, head), block);
   }
 
+  void Scan(const KeySource& source) {
+    if (piece_.begin >= piece_.end) return;
+    source.Scan({*piece_.span, piece_.head, piece_.num_heads, piece_.begin, piece_.end, head_rows_,
+                 may_pair_},
+                *this);
+  }
+
+  const QueryRows& rows() const { return rows_; }
+  float Sum(int64_t row) const {
+    return std::reduce(rows_.sum + row * 16, rows_.sum + row * 16 + 16);
+  }
+
+ private:
+  // One KV head's rows. The first block that needs the queries in another form has them converted.
   QueryRows RowsFor(const Block& block, int64_t head) {
     if (IsQuantized(block.format.k) && !rounded_) {
       kernels_.round_queries(rows_);
       rounded_ = true;
     }
     if (block.converted && block.format.k == Dtype::kBFloat16 && rows_.q_halves == nullptr) {
-      // Without their scale, they are the caller's own numbers. They go behind q_int.
+      // The scale is taken out again, so that only a rotated query loses anything by the rounding.
+      // q_int has room for floats, and these take its second half.
       auto* halves = reinterpret_cast<uint16_t*>(rows_.q_int) + rows_.count * rows_.k_dim;
       kernels_.round_to_bfloats(rows_.q, rows_.count * rows_.k_dim, 1 / rows_.scale, halves);
       rows_.q_halves = halves;
@@ -90,19 +105,6 @@ class Accumulator final : public BlockSink {
     return own;
   }
 
-  void Scan(const KeySource& source) {
-    if (piece_.begin >= piece_.end) return;
-    source.Scan({*piece_.span, piece_.head, piece_.num_heads, piece_.begin, piece_.end, head_rows_,
-                 may_pair_},
-                *this);
-  }
-
-  const QueryRows& rows() const { return rows_; }
-  float Sum(int64_t row) const {
-    return std::reduce(rows_.sum + row * 16, rows_.sum + row * 16 + 16);
-  }
-
- private:
   const Kernels& kernels_;
   const Piece& piece_;
   const int64_t head_rows_;

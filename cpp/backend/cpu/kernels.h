@@ -35,7 +35,8 @@ struct Block {
   // Whether both sides are ready for many rows: float32, or else bfloat16 from Kernels::pair_rows,
   // with zeros for the values of unused lanes.
   bool converted = false;
-  int64_t next_row_bytes = 0;  // then, of the records to prefetch
+  // For a converted block: the size of a row in the records to prefetch, which are as stored.
+  int64_t next_row_bytes = 0;
 };
 
 // A query sees the keys at positions from `low` on whose index is below `high`. In a tree, the
@@ -46,9 +47,10 @@ struct Visible {
   int64_t position = 0;  // the query's own
 };
 
+// How a query was rounded to 16-bit integers.
 struct QueryUnit {
   float unit;
-  int32_t peak;  // the query's largest channel
+  int32_t peak;  // the number of the query's largest channel
 };
 
 // Query rows that share a KV head, and their running softmax. Scores are in base 2.

@@ -21,9 +21,8 @@ int64_t WorkOf(const AttentionJob& job, const Piece& piece) {
          (piece.end - piece.begin + kTileTokens) * (job.k_dim + job.v_dim);
 }
 
-}  // namespace
-
-// Later tokens come first: they see more keys, and short pieces are better left to the end.
+// Adds a piece for each run of tokens, with all the keys that it may see. Later tokens come first:
+// they see more keys, and short pieces are better left to the end.
 void CutTokens(const AttentionJob& job, const QuerySpan& span, int64_t head, int64_t num_heads,
                std::vector<Piece>& pieces) {
   const int64_t step = std::max<int64_t>(1, kPieceRows / job.gqa_ratio);
@@ -36,6 +35,8 @@ void CutTokens(const AttentionJob& job, const QuerySpan& span, int64_t head, int
     pieces.push_back({&span, head, num_heads, token, count, std::min(begin, end), end});
   }
 }
+
+}  // namespace
 
 void Schedule::Make(const AttentionJob& job, int64_t threads) {
   // A page's heads lie side by side, and memory is read a third faster in such long runs than one

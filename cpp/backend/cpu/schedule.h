@@ -35,10 +35,6 @@ struct Piece {
   }
 };
 
-// Adds a piece for each run of tokens, with all the keys that it may see.
-void CutTokens(const AttentionJob& job, const QuerySpan& span, int64_t head, int64_t num_heads,
-               std::vector<Piece>& pieces);
-
 // Reused from call to call, so that it allocates nothing.
 class Schedule {
  public:

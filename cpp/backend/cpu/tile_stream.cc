@@ -10,7 +10,9 @@ namespace {
 
 // From this many query rows on, converting a block once beats converting it for each pass.
 constexpr int64_t kRowsWorthWidening = 48;
-constexpr int64_t kManyRows = 16;  // the same for pairing, which is cheaper, and for wide products
+// From this many on, the products of wide_products.h pay: for float32, which needs no conversion,
+// and for bfloat16, whose rows are only paired.
+constexpr int64_t kManyRows = 16;
 
 }  // namespace
 

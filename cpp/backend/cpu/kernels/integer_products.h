@@ -106,7 +106,7 @@ inline void RoundQueries(const QueryRows& rows) {
     const float* q = rows.q + row * dim;
     int16_t* rounded = rows.q_int + row * dim;
     const float unit = RoundRow(dim, [&](int64_t d) { return Load(q + d); }, rounded);
-    int32_t peak = 0;  // the largest channel's size, and then its number
+    int32_t peak = 0;  // the largest channel: its size, and in the low 15 bits its number
     for (int32_t d = 0; d < dim; ++d) peak = Greater(peak, __builtin_abs(rounded[d]) << 15 | d);
     rows.q_unit[row] = {unit, peak & 0x7FFF};
   }

@@ -1,10 +1,8 @@
 // The primitives that ../native.h lists, for AVX2, with FMA and F16C.
 #pragma once
 
-#include <immintrin.h>
-
 #define KVFFI_LANES 8
-#include "backend/cpu/kernels/isa/vector_types.h"
+#include "backend/cpu/kernels/isa/avx_common.h"
 
 namespace kvffi::KVFFI_ISA {
 
@@ -22,8 +20,6 @@ KVFFI_INLINE HalfU16 Narrow(U32 x) {
 }
 KVFFI_INLINE I32 MulPairs(I16 a, I16 b) { return I32(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 KVFFI_INLINE I16 MulQ15(I16 a, I16 b) { return I16(_mm256_mulhrs_epi16(__m256i(a), __m256i(b))); }
-
-KVFFI_INLINE void Pin(I32& x) { asm("" : "+v"(x)); }
 
 KVFFI_INLINE I16 RoundBoth(F32 a, F32 b) {
   const __m256i packed = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
@@ -48,13 +44,5 @@ KVFFI_INLINE float Fold(F32 x, Combine combine) {
   x = combine(x, __builtin_shufflevector(x, x, 1, 0, 3, 2, 5, 4, 7, 6));
   return x[0];
 }
-
-using Octets = __m256i;
-KVFFI_INLINE Octets LoadOctets(const uint16_t* low, const uint16_t* high) {
-  return _mm256_inserti128_si256(_mm256_castsi128_si256(LoadAs<__m128i>(low)),
-                                 LoadAs<__m128i>(high), 1);
-}
-KVFFI_INLINE Octets ZipLow(Octets a, Octets b) { return _mm256_unpacklo_epi16(a, b); }
-KVFFI_INLINE Octets ZipHigh(Octets a, Octets b) { return _mm256_unpackhi_epi16(a, b); }
 
 }  // namespace kvffi::KVFFI_ISA

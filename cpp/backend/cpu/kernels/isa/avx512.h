@@ -1,18 +1,13 @@
 // The primitives that ../native.h lists, for AVX-512 (F and BW).
 #pragma once
 
-#ifdef KVFFI_EMULATED_INTRINSICS
-#include KVFFI_EMULATED_INTRINSICS
-#else
 #ifndef __clang__  // GCC 12 warns about its own AVX-512 header
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
-#include <immintrin.h>
-#endif
 
 #define KVFFI_LANES 16
-#include "backend/cpu/kernels/isa/vector_types.h"
+#include "backend/cpu/kernels/isa/avx_common.h"
 
 namespace kvffi::KVFFI_ISA {
 
@@ -27,12 +22,6 @@ KVFFI_INLINE I32 Widen(HalfI16 x) { return I32(_mm512_cvtepi16_epi32(__m256i(x))
 KVFFI_INLINE HalfU16 Narrow(U32 x) { return __builtin_convertvector(x, HalfU16); }
 KVFFI_INLINE I32 MulPairs(I16 a, I16 b) { return I32(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
 KVFFI_INLINE I16 MulQ15(I16 a, I16 b) { return I16(_mm512_mulhrs_epi16(__m512i(a), __m512i(b))); }
-
-KVFFI_INLINE void Pin([[maybe_unused]] I32& x) {
-#ifndef KVFFI_EMULATED_INTRINSICS
-  asm("" : "+v"(x));
-#endif
-}
 
 KVFFI_INLINE F32 AddNeighbours(F32 a, F32 b) {
   return __builtin_shufflevector(a, b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30) +
@@ -56,14 +45,6 @@ KVFFI_INLINE float Fold(F32 x, Combine combine) {
               __builtin_shufflevector(x, x, 1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14));
   return x[0];
 }
-
-using Octets = __m256i;
-KVFFI_INLINE Octets LoadOctets(const uint16_t* low, const uint16_t* high) {
-  return _mm256_inserti128_si256(_mm256_castsi128_si256(LoadAs<__m128i>(low)),
-                                 LoadAs<__m128i>(high), 1);
-}
-KVFFI_INLINE Octets ZipLow(Octets a, Octets b) { return _mm256_unpacklo_epi16(a, b); }
-KVFFI_INLINE Octets ZipHigh(Octets a, Octets b) { return _mm256_unpackhi_epi16(a, b); }
 
 KVFFI_INLINE I16 RoundBoth(F32 a, F32 b) { return Join(Narrow(Rounded(a)), Narrow(Rounded(b))); }
 
