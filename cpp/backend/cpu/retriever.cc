@@ -15,21 +15,21 @@ namespace {
 // again as the attention itself.
 constexpr int64_t kWeighedQueries = 128;
 
-// The listed pages of each unit, as if they were one short sequence.
+// The pages that each unit reads, as if they were one short sequence. `read` is as in PageChoice.
 class ChosenKeys final : public PagedKeys {
  public:
-  ChosenKeys(const PagedKeys& all, int64_t page_size, const PageChoice& choice, int64_t num_units,
-             int64_t num_heads)
+  ChosenKeys(const PagedKeys& all, int64_t page_size, std::span<const int32_t> read,
+             int64_t num_units, int64_t num_heads)
       : PagedKeys(all),
         page_size_(page_size),
-        choice_(choice),
-        count_(std::ssize(choice.read) / num_units),
+        read_(read),
+        count_(std::ssize(read) / num_units),
         heads_per_unit_(num_heads / num_units),
         heads_per_kv_head_(num_heads / all.tiles().shape().num_kv_heads) {}
 
   void Scan(const KeyRange& range, BlockSink& sink) const override {
     const int64_t size = page_size_;
-    const int32_t* places = choice_.read.data() + range.head / heads_per_unit_ * count_;
+    const int32_t* places = read_.data() + range.head / heads_per_unit_ * count_;
     TileStream stream(options_, range, sink);
     for (int64_t i = range.begin / size; i * size < range.end; ++i) {
       const int64_t shift = (places[i] - i) * size;
@@ -41,7 +41,7 @@ class ChosenKeys final : public PagedKeys {
 
  private:
   const int64_t page_size_;
-  const PageChoice& choice_;
+  const std::span<const int32_t> read_;
   const int64_t count_;
   const int64_t heads_per_unit_;
   const int64_t heads_per_kv_head_;
@@ -73,6 +73,17 @@ void PickLargest(std::span<const float> votes, int64_t wanted, bool ranked, int3
   if (ranked) std::sort(end - wanted, end);
   std::transform(end - wanted, end, picks,
                  [](uint64_t entry) { return static_cast<int32_t>(entry); });
+}
+
+// Copies the queries of `count` tokens, from `first` on, into dense rows at `memory`.
+HeadRows CopyQueries(const AttentionJob& job, int64_t first, int64_t count, void* memory) {
+  const int64_t heads = job.num_qo_heads();
+  const HeadRows copy = HeadRows::Dense(memory, heads, job.k_dim, job.q.type);
+  for (int64_t i = 0; i < count * heads; ++i) {
+    std::copy_n(job.q.at(first + i / heads, i % heads), copy.head_stride,
+                copy.at(i / heads, i % heads));
+  }
+  return copy;
 }
 
 }  // namespace
@@ -196,10 +207,10 @@ void Retriever::AttendSparsely(const LayerKeys& keys, AttentionJob job) {
   job.heads_apart = settings_.selection != Selection::kLayer;
   if (settings_.selection == Selection::kQueryHead)
     job.num_heads *= std::exchange(job.gqa_ratio, 1);
-  const ChosenKeys chosen(keys.source, config_.page_size, choice, NumUnits(keys.layer),
+  const ChosenKeys chosen(keys.source, config_.page_size, choice.read, NumUnits(keys.layer),
                           job.num_heads);
   RunAttention(job, chosen);
-  Accumulate(keys, job, &choice);
+  Accumulate(keys, job, choice.read);
   for (int64_t head = 0; settings_.measure && head < job.num_qo_heads(); ++head) {
     choice.shares[head] =
         std::min(1.0F, std::exp2(job.LogSum(span.first_token, head) - choice.shares[head]));
@@ -211,8 +222,9 @@ bool Retriever::Accumulates(int64_t layer) const {
          config_.IsSparseLayer(layer);
 }
 
+// Notes a Weighing for the last queries of the job's one span, which it numbers from 0.
 void Retriever::Accumulate(const LayerKeys& keys, const AttentionJob& job,
-                           const PageChoice* choice) {
+                           std::span<const int32_t> read) {
   QuerySpan span = job.spans[0];
   if (!Accumulates(keys.layer) || span.tree != nullptr) return;
   if (num_weighings_ == weighings_.size()) weighings_.emplace_back();
@@ -228,18 +240,15 @@ void Retriever::Accumulate(const LayerKeys& keys, const AttentionJob& job,
   own.span = span;
   own.job = job;
   own.job.rope = job.rope.from(first);
-  choice != nullptr ? static_cast<void>(own.choice.read = choice->read) : own.choice.read.clear();
+  own.read.assign(read.begin(), read.end());
   own.log_sums.assign(&job.LogSum(first, 0), &job.LogSum(first, 0) + span.num_tokens * heads);
   own.queries.resize(span.num_tokens * heads * job.k_dim * ElementBytes(job.q.type));
   own.job.lse = own.log_sums.data();
-  own.job.q = HeadRows::Dense(own.queries.data(), heads, job.k_dim, job.q.type);
-  for (int64_t i = 0; i < span.num_tokens * heads; ++i) {
-    std::copy_n(job.q.at(first + i / heads, i % heads), own.job.q.head_stride,
-                own.job.q.at(i / heads, i % heads));
-  }
+  own.job.q = CopyQueries(job, first, span.num_tokens, own.queries.data());
   ++num_weighings_;
 }
 
+// Adds to the importance, and forgets the anchor tags of the pages that gain any.
 void Retriever::Weigh(Weighing& weighing, const PagedKeys& source) const {
   RetrievalState& state = *weighing.seq->retrieval;
   const int64_t stride = config_.ImportancePerToken();
@@ -251,7 +260,7 @@ void Retriever::Weigh(Weighing& weighing, const PagedKeys& source) const {
   };
   AttentionJob& job = weighing.job;
   job.spans = {&weighing.span, 1};
-  const std::vector<int32_t>& read = weighing.choice.read;
+  const std::vector<int32_t>& read = weighing.read;
   if (read.empty()) {
     if (!state.anchor_tags.empty()) state.anchor_tags[weighing.layer].clear();
     return WeighKeys(job, source, add);
@@ -261,8 +270,7 @@ void Retriever::Weigh(Weighing& weighing, const PagedKeys& source) const {
     if (place < std::ssize(tags)) tags[place] = 0;
   }
   WeighKeys(job,
-            ChosenKeys(source, config_.page_size, weighing.choice, NumUnits(weighing.layer),
-                       job.num_heads),
+            ChosenKeys(source, config_.page_size, read, NumUnits(weighing.layer), job.num_heads),
             add);
 }
 
@@ -272,12 +280,7 @@ AttentionJob Retriever::ForSecondPass(AttentionJob job) {
   const int64_t heads = job.num_qo_heads();
   if (job.lse == nullptr) job.lse = log_sums_.Get<float>(tokens * heads);
   if (job.q.data != job.out.data) return job;
-  const HeadRows copy = HeadRows::Dense(queries_.Get<float>(tokens * heads * job.k_dim), heads,
-                                        job.k_dim, job.q.type);
-  for (int64_t i = 0; i < tokens * heads; ++i) {
-    std::copy_n(job.q.at(i / heads, i % heads), copy.head_stride, copy.at(i / heads, i % heads));
-  }
-  job.q = copy;
+  job.q = CopyQueries(job, 0, tokens, queries_.Get<float>(tokens * heads * job.k_dim));
   return job;
 }
 
@@ -299,11 +302,20 @@ void Retriever::Attend(int64_t layer, AttentionJob job, const PagedKeys& source)
       const LayerKeys keys = {layer, source, plan_of(span)};
       job.spans = {&span, 1};
       config_.ReadsSparsely(layer, keys.seq) ? AttendSparsely(keys, job)
-                                             : Accumulate(keys, job, nullptr);
+                                             : Accumulate(keys, job, /*read=*/{});
     }
   } catch (...) {  // the layer may be run again
     num_weighings_ = earlier;
     throw;
+  }
+}
+
+// Only decoding's buffers are reused. A prompt's queries, for every layer, are too large to keep.
+void Retriever::ForgetWeighings() noexcept {
+  for (Weighing& own : std::span(weighings_).first(std::exchange(num_weighings_, 0))) {
+    if (own.span.num_tokens == 1) continue;
+    own.queries = std::vector<std::byte>();
+    own.log_sums = std::vector<float>();
   }
 }
 
@@ -321,11 +333,12 @@ void Retriever::KeepStep(const std::function<PagedKeys(int64_t)>& keys_of) {
       // Only MLA needs memory here. Its importance then lacks this step, which cannot be undone.
     }
   }
-  num_weighings_ = num_replaced_ = 0;
+  ForgetWeighings();
+  num_replaced_ = 0;
 }
 
 void Retriever::DropStep() noexcept {
-  num_weighings_ = 0;
+  ForgetWeighings();
   while (num_replaced_ > 0) {
     auto& [choice, earlier] = replaced_[--num_replaced_];
     std::swap(*choice, earlier);

@@ -21,13 +21,14 @@ class Retriever {
 
  private:
   // Queries whose attention is to be added to the importance. Their weights are computed when the
-  // step is kept, since to remember them would take as much memory as the importance itself.
+  // step is kept, since to remember them would take as much memory as the importance itself. Keys
+  // that are no longer staged by then are weighed as they were quantized.
   struct Weighing {
     int64_t layer;
     const SequencePlan* seq;
     QuerySpan span;
     AttentionJob job;
-    PageChoice choice;  // with no pages if all were read
+    std::vector<int32_t> read;  // as in PageChoice, or empty if all pages were read
     std::vector<std::byte> queries;
     std::vector<float> log_sums;
   };
@@ -39,8 +40,9 @@ class Retriever {
   void AttendSparsely(const LayerKeys& keys, AttentionJob job);
   AttentionJob ForSecondPass(AttentionJob job);
   bool Accumulates(int64_t layer) const;
-  void Accumulate(const LayerKeys& keys, const AttentionJob& job, const PageChoice* choice);
+  void Accumulate(const LayerKeys& keys, const AttentionJob& job, std::span<const int32_t> read);
   void Weigh(Weighing& weighing, const PagedKeys& source) const;
+  void ForgetWeighings() noexcept;
 
   const CacheConfig& config_;
   const RetrievalConfig& settings_;
@@ -51,7 +53,7 @@ class Retriever {
   std::vector<QuerySpan> dense_spans_;  // scratch
   Scratch log_sums_;
   Scratch queries_;
-  std::vector<Weighing> weighings_;  // reused, as are the next
+  std::vector<Weighing> weighings_;  // the first num_weighings_ are this step's
   size_t num_weighings_ = 0;
   // What this step's choices replaced. Entries are reused, so that they allocate nothing.
   std::vector<std::pair<PageChoice*, PageChoice>> replaced_;
