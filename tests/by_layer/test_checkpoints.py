@@ -68,7 +68,7 @@ def test_a_publish_that_waits_for_its_store_holds_no_checkpoint(tmp_path):
     model.prefill(0, DOCUMENT, check=False)
     model.decode(0, 600)
     before, put = model.cache.stats().window_used_bytes, store.put
-    store.put = lambda *args: (used.add(model.cache.stats().window_used_bytes), put(*args))
+    store.put = lambda *a, **k: (used.add(model.cache.stats().window_used_bytes), put(*a, **k))
     kvffi.PrefixStore(model.real, store).publish(0, model.texts[0])
     assert min(used) == before  # more only while the next entry is being copied
 

@@ -192,7 +192,7 @@ def test_sequences_that_share_prefixes_of_several_lengths(isa, rng, dtype, page_
     fill(rng, cache, 6, 600)
     fill(rng, cache, 9, 30)
     for seq, at in {1: 900, 2: 900, 3: 870, 4: 520, 5: 100, 7: 600, 8: 600}.items():
-        cache.fork_sequence(6 if seq > 6 else 0, seq, at)
+        cache.fork_sequence(6 if seq > 6 else 0, seq, position=at)
         fill(rng, cache, seq, seq)
     for order in (range(10), [8, 7, 9, 3, 0, 5, 1]):
         check_step(rng, cache, {seq: stored(cache, seq) for seq in order}, [1] * len(order))

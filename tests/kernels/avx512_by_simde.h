@@ -46,6 +46,8 @@ using Words = Sixteen<uint32_t>;
 #define _mm512_cvtepu16_epi32(x) emulated::Convert<uint16_t, uint32_t, __m512i>(x)
 #define _mm512_cvtepi16_epi32(x) emulated::Convert<int16_t, int32_t, __m512i>(x)
 
+#undef _mm512_dpwssd_epi32
+#undef _mm512_dpbf16_ps
 #define __m512bh emulated::Words
 #define _mm512_dpwssd_epi32(sum, a, b) _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
 #define _mm512_dpbf16_ps(sum, a, b) emulated::AddBFloatPairs(emulated::Floats(sum), a, b)
