@@ -19,8 +19,10 @@ def run(arguments: argparse.Namespace) -> None:
     """Serve until the controller ends the session."""
     _options.use_threads(arguments.threads)
 
+    from ..disco.mpi import check_installed
     from ..disco.sockets import join, parse_address
 
     host, port = parse_address(arguments.address)
+    check_installed()  # before it says that it waits
     print(f"waiting for the controller at {host}:{port}", file=sys.stderr)
     join(f"{host}:{port}", timeout=arguments.timeout)

@@ -13,17 +13,16 @@ import threading
 import time
 from collections.abc import Callable
 from importlib import metadata
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import numpy as np
 
+from .. import _extras
 from .transport import Flat, Transport
 
 _T = TypeVar("_T")
 _SPIN_SECONDS = 0.002  # then sleep between polls, to leave the core to a worker that has work
 _NAP_SECONDS = 0.0001
-_INSTALL = 'run `pip install ".[disco]"` in a clone of kvffi'
 
 _interface: str | None = None
 # Unfinished operations cannot be cancelled, so their buffers must outlive them.
@@ -32,11 +31,10 @@ _abandoned: list[Any] = []
 
 def check_installed() -> None:
     """Raise `ImportError` unless workers in other processes can be joined."""
-    if find_spec("mpi4py") is None:
-        raise ImportError(f"workers in other processes need mpi4py and MPICH; {_INSTALL}")
+    _extras.require("disco", "a session with other processes", "mpi4py")
     for wheel in metadata.distributions(name="mpich"):
         if wheel.version.startswith("5.0."):
-            raise ImportError(f"MPICH 5.0 cannot join separately started processes; {_INSTALL}")
+            raise _extras.missing("disco", "MPICH 5.0 cannot join separately started processes")
 
 
 def _start(interface: str) -> Any:
@@ -54,8 +52,10 @@ def _start(interface: str) -> Any:
     import mpi4py
 
     mpi4py.rc.finalize = False  # it would wait for peers that may be dead
-    from mpi4py import MPI
-
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # its wheel comes without the library
+        raise _extras.missing("disco", "mpi4py cannot load an MPI library") from error
     _interface = interface
     return MPI
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+from .. import _extras
 from .._numbers import check_seconds
 from ._ranks import Listed, RankingStore
 from ._store import Bytes, StoreError, key_bytes
@@ -27,13 +28,9 @@ class ValkeyStore(RankingStore):
     """The server does the expiring, and the evicting unless the `Evictor` comes first."""
 
     def __init__(self, url: str, timeout: float) -> None:
-        try:
-            import valkey
-        except ImportError:
-            raise ImportError(
-                'a Valkey or Redis store needs an extra: run `pip install ".[valkey]"` in a clone '
-                "of kvffi"
-            ) from None
+        _extras.require("valkey", "a Valkey or Redis store", "valkey")
+        import valkey
+
         self._name = _public_name(url)
         pools: Any = valkey.ConnectionPool
         sockets = {

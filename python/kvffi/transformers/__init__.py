@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
+import importlib
 from typing import TYPE_CHECKING, Any
 
+from .. import _extras
 from ..settings import Retrieval, StorageType
 
 if TYPE_CHECKING:
-    from ..stores import Store
-    from ..stores._locations import Location
+    from ..stores._locations import Stores
     from ._attachment import Attachment
 
 __all__ = ["attach"]
+
+_OLDEST_TRANSFORMERS = (5, 15)  # the `llm` extra accepts older ones
 
 
 def attach(
@@ -21,7 +23,7 @@ def attach(
     max_tokens: int = 65536,
     kv_dtype: StorageType = None,
     retrieval: Retrieval | None = None,
-    store: Store | Location | None = None,
+    store: Stores | None = None,
     salt: str = "",
     window_tokens: int | None = None,
 ) -> Attachment:
@@ -37,9 +39,10 @@ def attach(
         store: Keeps prefixes for other processes too: what `PrefixStore` takes.
         salt: Only calls with the same salt share prefixes. A call's `cache_salt=` replaces it.
     """
-    for name in ("torch", "transformers"):
-        if find_spec(name) is None:
-            raise ImportError(f'attach needs {name}; run `pip install "kvffi[transformers]"`')
+    _extras.require("transformers", "attach", "torch", "transformers")
+    version = importlib.import_module("transformers").__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRANSFORMERS:
+        raise _extras.missing("transformers", f"attach needs a newer transformers than {version}")
     from ._attachment import Attachment
 
     options = {"kv_dtype": kv_dtype, "retrieval": retrieval, "window_tokens": window_tokens}
