@@ -8,6 +8,7 @@ import time
 from contextlib import closing
 
 from .. import RequestKey, Transfer, open_store
+from ..stores._locations import check_shared
 from . import _options
 from ._conversation import summary, write_answer
 
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Stream the answer to standard output, and the timings to standard error."""
+    check_shared(arguments.store)
     key, timeout = RequestKey(arguments.request), arguments.timeout
     transfer = Transfer(open_store(arguments.store, timeout=min(max(timeout, 1), 5)))
     _options.use_threads(arguments.threads)

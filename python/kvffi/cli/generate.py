@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..settings import Retrieval
 from ..stores import PrefixStore, Store, open_store
+from ..stores._locations import check_shared
 from . import _options
 from ._conversation import read_message, summary, write_answer
 
@@ -69,6 +70,7 @@ def _store(arguments: argparse.Namespace) -> Store | None:
         return None
     if arguments.cache == "tvm" or arguments.shards * arguments.stages > 1:
         raise ValueError("--store does not work with --cache tvm, --shards or --stages")
+    check_shared(arguments.store)
     return open_store(arguments.store, max_bytes=arguments.store_limit)
 
 

@@ -7,6 +7,7 @@ import sys
 import time
 
 from .. import RequestKey, Transfer
+from ..stores._locations import check_shared
 from . import _options
 from ._conversation import read_message
 
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Send the request, and report on standard error."""
+    check_shared(arguments.store)
     message, key = read_message(arguments), RequestKey(arguments.request)
     transfer = Transfer(arguments.store, ttl=arguments.ttl)
     _options.use_threads(arguments.threads)

@@ -7,7 +7,7 @@ import dataclasses
 import json
 
 from ..stores import open_store
-from ..stores._memory import MemoryStore
+from ..stores._locations import check_shared
 from ..stores._ranks import RankingStore
 from ..stores._survey import Survey, survey
 from ._text import printable
@@ -38,9 +38,9 @@ def _lines(name: str, found: Survey, entries: int, size: int, reachable: int) ->
 
 def run(arguments: argparse.Namespace) -> None:
     """Read every entry's header, and change nothing."""
+    check_shared(arguments.store)
     with open_store(arguments.store) as store:
-        if isinstance(store, MemoryStore) or not isinstance(store, RankingStore):
-            raise ValueError("a store in memory belongs to one process; give a folder or a server")
+        assert isinstance(store, RankingStore)
         found = survey(store)
     models = found.models.values()
     entries = found.other_entries + sum(own.entries for own in models)

@@ -20,7 +20,7 @@ from .._sequences import describe
 from ..cache import CacheStats, PagedKVCache
 from ..errors import SnapshotError
 from ..stores import Store
-from ..stores._locations import Location, tiers_of
+from ..stores._locations import Location, check_shared, tiers_of
 from ..transfer import Transfer
 from .session import Session
 from .worker import on_workers, rank
@@ -244,6 +244,7 @@ class ShardedCache:
         """`Transfer.attach` on every worker, each of which opens the store for itself."""
         if isinstance(last := tiers_of(location)[-1], Store):
             raise TypeError("each worker opens the store for itself, so give a path or a URL")
+        check_shared(last)
         self._run("attach", os.fspath(last), rank, ttl, timeout)
 
     def save(

@@ -37,7 +37,7 @@ def open_store(location: Location, *, timeout: float = 5.0, max_bytes: int | Non
     if not text.strip():
         raise ValueError("the store's location is empty; give a folder or a valkey:// URL")
     scheme, _, rest = text.strip().partition("://")
-    if text.strip().lower().startswith("memory://"):
+    if _is_memory(text):
         if rest:
             raise ValueError("nothing may follow memory://; pass the size limit as max_bytes")
         return MemoryStore(max_bytes)
@@ -56,6 +56,16 @@ def open_store(location: Location, *, timeout: float = 5.0, max_bytes: int | Non
             "valkey://HOST:PORT or redis://HOST:PORT, or start the folder's path with ./"
         )
     return FolderStore(text, timeout, max_bytes)
+
+
+def _is_memory(location: Location) -> bool:
+    return os.fspath(location).strip().lower().startswith("memory://")
+
+
+def check_shared(location: Location) -> None:
+    """Refuses a location at which whoever else opens it would find nothing."""
+    if _is_memory(location):
+        raise ValueError("a store in memory belongs to one process; give a folder or a server")
 
 
 def tiers_of(stores: Stores) -> list[Store | Location]:
