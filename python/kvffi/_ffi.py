@@ -56,7 +56,10 @@ def get(name: str) -> Callable[..., Any]:
 
 
 def construct(instance: tvm_ffi.Object, name: str, *arguments: object) -> None:
-    """Makes `instance` stand for the object that the function `name` returns."""
+    """Makes `instance` stand for the object that the function `name` returns.
+
+    The FFI's own constructor call keeps the GIL, which a session's worker 0 may need.
+    """
     instance.__move_handle_from__(get(name)(*arguments))
 
 

@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import os
 from collections.abc import Iterable
-from types import TracebackType
 from typing import Any
 
 from . import _ffi
@@ -79,10 +78,5 @@ class _Restore(contextlib.AbstractContextManager[None]):
     def __enter__(self) -> None:
         return None
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         _ffi.get("kvffi.install")(self._earlier)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import tvm_ffi
@@ -32,12 +32,15 @@ class SequenceFacts(NamedTuple):
         return self.length + self.dropped
 
 
+def as_spans(edges: Sequence[int]) -> list[tuple[int, int]]:
+    """From the library's flat list of starts and ends."""
+    flat = list(edges)
+    return list(zip(flat[::2], flat[1::2], strict=True))
+
+
 def describe(cache: PagedKVCache, sequence: SequenceRef) -> SequenceFacts:
     facts = dict(_ffi.get("kvffi._sequence.describe")(cache, sequence))
-    edges = list(facts["spans"])
-    facts.update(
-        firsts=list(facts["firsts"]), spans=list(zip(edges[::2], edges[1::2], strict=True))
-    )
+    facts.update(firsts=list(facts["firsts"]), spans=as_spans(facts["spans"]))
     return SequenceFacts(*(facts[name] for name in SequenceFacts._fields))
 
 

@@ -42,10 +42,7 @@ def append(
 
     It may come in several parts, each with some of the layers.
     """
-    named, entries = (
-        maybe_integers("tokens", tokens),
-        [from_bytes(data) for data in parts],
-    )
+    named, entries = maybe_integers("tokens", tokens), [from_bytes(data) for data in parts]
     _ffi.get("kvffi._snapshot.append")(cache, seq_id, entries, named, salt, name)
 
 

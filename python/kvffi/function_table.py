@@ -48,8 +48,9 @@ class FunctionTable(tvm_ffi.Object):
     ) -> None:
         import tvm  # noqa: F401  (its runtime runs the model)
 
-        # Not the FFI's constructor call, which keeps the GIL that worker 0 may need.
-        table = _ffi.get("kvffi.function_table.create")(
+        _ffi.construct(
+            self,
+            "kvffi.function_table.create",
             _path(library),
             device_or_cpu(device),
             config if isinstance(config, str) else json.dumps(dict(config or {})),
@@ -57,7 +58,6 @@ class FunctionTable(tvm_ffi.Object):
             integer("shards", shards),
             integer("stages", stages),
         )
-        self.__move_handle_from__(table)
 
     def _call(self, method: str, *args: Any) -> Any:
         return _ffi.get(f"kvffi.function_table.{method}")(self, *args)

@@ -16,7 +16,7 @@ import numpy as np
 import tvm_ffi
 
 from . import _ffi
-from ._arrays import Array, DtypeLike, as_device, dtype_name, readable, result, writable
+from ._arrays import Array, DtypeLike, as_device, copy_to, dtype_name, readable, result, writable
 from ._numbers import integers
 
 __all__ = [
@@ -152,7 +152,7 @@ def _indices(name: str, indices: Array, cache: Array = None) -> Array:
     array = np.array(integers(name, plain.ravel()), np.int64).reshape(plain.shape)
     if cache is None or isinstance(cache, np.ndarray):
         return array
-    return _ffi.get("kvffi._copy_to")(array, tvm_ffi.Device(*cache.__dlpack_device__()))
+    return copy_to(array, tvm_ffi.Device(*cache.__dlpack_device__()))
 
 
 def _length(length: Array | int) -> Array:

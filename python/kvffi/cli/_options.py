@@ -90,6 +90,13 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=number(0), metavar="N", help="makes sampling repeatable")
 
 
+def add_kv_dtype(parser: argparse.ArgumentParser) -> None:
+    """Add ``--kv-dtype``, for a command that computes a prompt."""
+    parser.add_argument(
+        "--kv-dtype", type=kv_dtype, metavar="TYPE", help="float16, q8, q4 or as q8,q4"
+    )
+
+
 def add_threads(parser: argparse.ArgumentParser) -> None:
     """Add ``--threads``."""
     parser.add_argument(

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _options.add_threads(parser)
     add("--device", type=_options.device, default="cpu", help="cpu, cuda or cuda:N (%(default)s)")
     add("--cache", type=str.lower, choices=("kvffi", "tvm"), default="kvffi", help="whose cache")
-    add("--kv-dtype", type=_options.kv_dtype, metavar="TYPE", help="float16, q8, q4 or as q8,q4")
+    _options.add_kv_dtype(parser)
     add("--budget", type=number(1), metavar="TOKENS", help="how much each new token reads")
 
     add = parser.add_argument_group("prefixes that outlive the process").add_argument

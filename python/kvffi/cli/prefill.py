@@ -16,9 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     _options.add_prompt(parser)
     _options.add_request(parser)
-    add = parser.add_argument
-    add("--kv-dtype", type=_options.kv_dtype, metavar="TYPE", help="float16, q8, q4 or as q8,q4")
-    add(
+    _options.add_kv_dtype(parser)
+    parser.add_argument(
         "--ttl",
         type=_options.seconds,
         default=600,

@@ -38,7 +38,7 @@ def load(
     c = read_config(config)
     if reason := _mismatch(cache, c):
         raise SnapshotError(reason)
-    dtype = _ffi.get("kvffi.cache.config")(cache)["dtype"]
+    dtype = cache.config["dtype"]
     with _file.reading(os.fspath(path), c) as source:
         cache.add_sequence(seq_id)
         try:
@@ -91,7 +91,7 @@ def dump(
 
 def _mismatch(cache: PagedKVCache, config: Config) -> str | None:
     check_cache(cache)
-    own = _ffi.get("kvffi.cache.config")(cache)
+    own = cache.config
     if own["latent_dim"]:
         return "the cache is an MLA cache, which a KTransformers dump cannot describe"
     if not _ffi.get("kvffi._has_one_shape")(cache):

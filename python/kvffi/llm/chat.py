@@ -11,7 +11,7 @@ from pathlib import Path
 from tokenizers.decoders import DecodeStream
 
 from . import hugging_face
-from .checkpoint import read_json
+from .checkpoint import CONFIG, GENERATION_CONFIG, read_json
 from .tokenizer import load_tokenizer
 
 
@@ -32,8 +32,8 @@ class Chat:
         self._special_name = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
         stops = [
             self.tokenizer.eos_token_id,
-            *_stop_tokens(folder / "config.json"),
-            *_stop_tokens(folder / "generation_config.json"),
+            *_stop_tokens(folder / CONFIG),
+            *_stop_tokens(folder / GENERATION_CONFIG),
         ]
         self.stop_tokens = {token for token in stops if isinstance(token, int)}
 

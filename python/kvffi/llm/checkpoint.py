@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from .config import LlamaConfig
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 MLC_CONFIG = "mlc-chat-config.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -29,7 +30,7 @@ _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     CONFIG,
-    "generation_config.json",
+    GENERATION_CONFIG,
     TOKENIZER,
     *TOKENIZER_SETTINGS,
     CHAT_TEMPLATE,

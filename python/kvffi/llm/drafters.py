@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from .model import Model
+from .model import PAGE_SIZE, Model
 from .sampling import Floats, Sampler
 
 
@@ -114,7 +114,7 @@ class ModelDrafter:
         if agreed < len(self._held):
             cache.pop(self._sequence, len(self._held) - agreed)
         logits = self.model.extend(self._sequence, tokens[agreed:])
-        if len(tokens) - agreed > 16:
+        if len(tokens) - agreed > PAGE_SIZE:
             cache.publish(self._sequence, tokens)
         self._held, self._settled = list(tokens), len(tokens)
         return self._sequence, logits

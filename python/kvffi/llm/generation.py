@@ -39,6 +39,12 @@ def check_prompt(model: Model, prompt: Sequence[int]) -> None:
         )
 
 
+def check_max_tokens(max_tokens: int) -> None:
+    """Refuse a limit that leaves no room for an answer."""
+    if max_tokens < 1:
+        raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
+
+
 def generate(
     model: Model,
     prompt: Sequence[int],
@@ -58,8 +64,7 @@ def generate(
     elsewhere: it starts the given sequence on all of it, and returns the last logits.
     """
     check_prompt(model, prompt)
-    if max_tokens < 1:
-        raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
+    check_max_tokens(max_tokens)
     sampler, report = sampler or Sampler(), report or Report()
     stop_tokens = model.chat.stop_tokens if stop_tokens is None else stop_tokens
     tokens, sequence = list(prompt), model.new_sequence_id()

@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from .. import RequestKey, SnapshotError, Transfer
-from .generation import Report, check_prompt, generate
+from .generation import Report, check_max_tokens, check_prompt, generate
 from .model import Model
 from .sampling import Floats, Sampler
 
@@ -41,8 +41,7 @@ def decode(
     report: Report | None = None,
 ) -> Generator[int, None, None]:
     """Wait for a request, and yield its answer's tokens."""
-    if max_tokens < 1:  # before the request is used up
-        raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
+    check_max_tokens(max_tokens)  # before the request is used up
     extras = transfer.pull(key, cache=model.cache, timeout=timeout)
 
     def prefilled(sequence: int) -> Floats:

@@ -12,7 +12,7 @@ from .cache_layers import CacheLayer, cache_layers
 from .unknown_family import plain_layers
 
 PAGE_SIZE = 16
-_MARGIN = 256  # tokens that a layer keeps before its window, for pops and forks
+_MARGIN = 256  # tokens kept before a window, for pops and forks: cpp/paging/reach.h
 
 # Transformers refuses a whole config for a flaw in one of these, which no size depends on.
 _IRRELEVANT = (

@@ -52,7 +52,7 @@ class RankingStore(Store):
     If only entries that outrank a ranked key could make room for it, `put` returns False.
     """
 
-    def exist(self, keys: Sequence[str]) -> list[bool]:
+    def each_exists(self, keys: Sequence[str]) -> list[bool]:
         """`exists` for each key in turn."""
         return [self.exists(key) for key in keys]
 

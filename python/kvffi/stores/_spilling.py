@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from .. import _ffi
+from .._sequences import as_spans
 from ..cache import PagedKVCache
 from ._chain import CHUNK_TOKENS, Chain
 from ._saving import Entry, WindowSources, list_entries
@@ -128,12 +129,11 @@ class Spiller:
     def _entries(self, taken: Any) -> tuple[Chain, list[Entry]]:
         # If the model has changed since, the keys are the new one's, but no entry can be made.
         facts = _call("describe", taken)
-        tokens, edges = np.frombuffer(facts["tokens"], np.int64).tolist(), list(facts["spans"])
+        tokens = np.frombuffer(facts["tokens"], np.int64).tolist()
         chain = Chain(self._cache, tokens, facts["salt"].decode("utf-8", "surrogateescape"))
         windows: WindowSources = {
             (index, layer): functools.partial(chain.encode, taken, index, layer)
             for layer in chain.windows
             for index in _call("blocks_in", taken, layer, CHUNK_TOKENS)
         }
-        spans = list(zip(edges[::2], edges[1::2], strict=True))
-        return chain, list_entries(chain, taken, spans, windows)
+        return chain, list_entries(chain, taken, as_spans(facts["spans"]), windows)

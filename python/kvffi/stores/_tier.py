@@ -124,9 +124,8 @@ class Tier:
         store, found = self.store, []
         if isinstance(store, RankingStore):
             for start in range(0, len(keys), _KEYS_AT_ONCE):
-                found += courier.wait(
-                    courier.send(store.exist, keys[start : start + _KEYS_AT_ONCE])
-                )
+                some = keys[start : start + _KEYS_AT_ONCE]
+                found += courier.wait(courier.send(store.each_exists, some))
         else:
             found = [courier.wait(courier.send(store.exists, key)) for key in keys]
         return set(itertools.compress(keys, found))

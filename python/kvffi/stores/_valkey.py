@@ -77,9 +77,9 @@ class ValkeyStore(RankingStore):
         return bool(self._command("DEL", key))
 
     def exists(self, key: str) -> bool:
-        return self.exist([key])[0]
+        return self.each_exists([key])[0]
 
-    def exist(self, keys: Sequence[str]) -> list[bool]:
+    def each_exists(self, keys: Sequence[str]) -> list[bool]:
         with self._errors():
             pipeline = self._client.pipeline(transaction=False)
             for key in keys:

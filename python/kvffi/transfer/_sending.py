@@ -150,9 +150,8 @@ class SequenceSender:
                 if self._sent[layer] > cut_to:
                     self._sent[layer] = max(first, _round_to_tile(cut_to))
             for layer, tokens in enumerate(available):
-                end = (
-                    self._length if to_the_end or tokens >= self._length else _round_to_tile(tokens)
-                )
+                is_last = to_the_end or tokens >= self._length
+                end = self._length if is_last else _round_to_tile(tokens)
                 is_small = (end - self._sent[layer]) * self._token_bytes < _LEAST_PART_BYTES
                 if is_small and self._firsts[layer] < self._sent[layer] and end < self._length:
                     continue

@@ -35,6 +35,10 @@ def _bytes_of(tensor: Array, start: int, end: int | None) -> Array:
     return _join([(readable("each tensor", tensor), start, end)], _CPU)
 
 
+def _part_of(tensor: Array, start: int) -> memoryview:
+    return Record({"content": "bytes"}, {"bytes": _bytes_of(tensor, start, None)}).pack()
+
+
 def send_tensors(
     channel: Channel,
     tensors: Iterable[Array],
@@ -57,9 +61,7 @@ def send_tensors(
         with ThreadPoolExecutor(1, "kvffi-send") as pool:
             storing = pool.submit(lambda: None)
             for tensor in itertools.chain(at_hand, later):
-                part = Record(
-                    {"content": "bytes"}, {"bytes": _bytes_of(tensor, start, None)}
-                ).pack()
+                part = _part_of(tensor, start)
                 storing.result()
                 storing = pool.submit(upload.add, part)
         storing.result()

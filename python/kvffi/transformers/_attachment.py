@@ -16,13 +16,15 @@ from transformers import DynamicCache, PreTrainedModel
 
 from ..cache import PagedKVCache
 from ..stores import PrefixStore
-from ..stores._locations import open_tiers
+from ..stores._locations import Stores, open_tiers
 from ._batch import Batch
 from ._call import CACHE_NAMES
 from ._masks import refuse
 from ._probe import new_cache, probe
 from ._weights import Weights
 
+_LIMITS = ("max_new_tokens", "max_length")
+_DEFAULT_LIMIT = 20  # that of transformers
 _DRAFT_TOKENS = 32  # that a step may have beyond the longest answer
 _LEAST_PROMPT = 16  # tokens, for a call outside `generate` to be published at once
 
@@ -73,7 +75,9 @@ class Attachment:
     cache: PagedKVCache
     """It is replaced when the model's type, device or sinks change."""
 
-    def __init__(self, model: Any, options: dict[str, Any], store: Any, salt: str) -> None:
+    def __init__(
+        self, model: Any, options: dict[str, Any], store: Stores | None, salt: str
+    ) -> None:
         model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's
         if not isinstance(model, PreTrainedModel):
             raise TypeError(f"model must be a model of transformers, but is {type(model).__name__}")
@@ -206,15 +210,10 @@ class Attachment:
             ]
             salt = held[0] if held else self._salt
         settings = [arguments.get("generation_config"), self._model.generation_config]
-        limits = [arguments.get(name) for name in ("max_new_tokens", "max_length")]
-        limits += [
-            getattr(own, name, None)
-            for own in settings
-            for name in ("max_new_tokens", "max_length")
-        ]
-        generation = _Generation(
-            self._thread.generation, _checked_salt(salt), next(filter(None, limits), 20)
-        )
+        limits = [arguments.get(name) for name in _LIMITS]
+        limits += [getattr(own, name, None) for own in settings for name in _LIMITS]
+        new_tokens = next(filter(None, limits), _DEFAULT_LIMIT)
+        generation = _Generation(self._thread.generation, _checked_salt(salt), new_tokens)
         kept = list(given)
         try:
             self._thread.generation = generation

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ._masks import as_boolean, refuse
+from ._masks import NO_WEIGHTS, as_boolean, refuse
 
 CACHE_NAMES = ("cache", "past_key_values")
 _INPUTS = ("input_ids", "attention_mask", "position_ids")
@@ -32,7 +32,7 @@ class Positions:
 
 
 class Call:
-    """`arguments` are by name, without the cache. `past` is its boolean [row, column]."""
+    """`arguments` are by name, without the cache. `past` is the `real` of the cache's `Batch`."""
 
     def __init__(self, arguments: dict[str, Any], past: torch.Tensor, config: Any) -> None:
         self.arguments, self._config, self._past = arguments, config, past.shape[1]
@@ -44,7 +44,7 @@ class Call:
         if self._past and self.size != len(past):
             raise ValueError(f"the cache has {len(past)} rows, but the input has {self.size}")
         if self._wants("output_attentions"):
-            refuse("it never forms the attention weights that output_attentions asks for")
+            refuse(NO_WEIGHTS)
         self.real = self._read_mask(past if self._past else past.new_ones((self.size, 0)))
         """Boolean [row, column] of the past and this call: which are no padding."""
         self.extras = sorted(
@@ -89,11 +89,8 @@ class Call:
             name not in _TOKEN_TYPES or self.arguments[name].any() for name in self.extras
         ):
             return None
-        found, given, total = (
-            list(self.extras),
-            self.arguments.get("position_ids"),
-            self.real.shape[1],
-        )
+        found, total = list(self.extras), self.real.shape[1]
+        given = self.arguments.get("position_ids")
         is_padded = not self.real.all()
         if is_padded and (
             given is None or not positions.are_indices or total >= positions.padded_limit

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ._masks import LazyMask, refuse
+from ._masks import NO_WEIGHTS, LazyMask, refuse
 
 NAME = "kvffi"
 _FIELD = "_attn_implementation_internal"
@@ -48,7 +48,7 @@ def _attention(
         if name in _RULES or name in _IGNORED or option is None:
             continue
         if name == "output_attentions" and option:
-            refuse("it never forms the attention weights that output_attentions asks for")
+            refuse(NO_WEIGHTS)
         if name == "dropout" and option:
             refuse("it has no attention dropout; call model.eval()")
         if name not in ("output_attentions", "dropout") and not (name == "is_causal" and option):

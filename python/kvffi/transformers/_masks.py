@@ -9,8 +9,9 @@ from transformers.masking_utils import sdpa_mask
 
 from ..settings import Layer
 
-_FAR = 1 << 18  # a position that any usual window has left the first token behind at
+_FAR = 1 << 18  # a position at which no usual window still sees the first token
 _MOST_ENTRIES = 1 << 24  # of a mask that is built at once
+NO_WEIGHTS = "it never forms the attention weights that output_attentions asks for"
 
 
 def refuse(reason: str) -> NoReturn:

@@ -113,9 +113,8 @@ def probe(model: Any, forward: Callable[..., Any]) -> Runner:
         with _at_rest(model):
             _examine(model, runner)
     except Exception as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or str(error).startswith(
-            "kvffi"
-        ):
+        is_refusal = str(error).startswith("kvffi")
+        if is_refusal or isinstance(error, MemoryError | torch.OutOfMemoryError):
             raise
         raise ValueError(
             f"kvffi cannot run {type(model).__name__}, which failed in a trial with "
@@ -200,15 +199,15 @@ def _limits(config: Any) -> Positions:
         for rope in ropes
         if rope.get("rope_type") == "longrope"
     ]
-    is_dynamic = any("dynamic" in str(rope.get("rope_type")) for rope in ropes)
+    long_after, dynamic_from = min(long, default=math.inf), math.inf
+    if any("dynamic" in str(rope.get("rope_type")) for rope in ropes):
+        dynamic_from = config.max_position_embeddings
+    elif len(set(long)) > 1:  # a salt tells of only one such length
+        dynamic_from = long_after
     # Llama 4 scales its queries by their column.
     scales = getattr(config, "attn_temperature_tuning", False)
     return Positions(
         padded_limit=config.floor_scale if scales else math.inf,
-        long_after=min(long, default=math.inf),
-        dynamic_from=config.max_position_embeddings
-        if is_dynamic
-        else min(long)
-        if len(set(long)) > 1
-        else math.inf,
+        long_after=long_after,
+        dynamic_from=dynamic_from,
     )

@@ -72,12 +72,11 @@ class Step:
 
     def _begin(self, mask: Any) -> None:
         rows, spans, first = self.batch.rows.list, [], 0
-        for i, count in enumerate(self.counts):
-            if self._check is None:
-                break
-            ends = self._check.span_ends(mask)[i][self._computed[i]].tolist()
-            spans += [(first + a, first + b) for a, b in spans_of(ends, rows[i].length)]
-            first += count
+        if self._check is not None:
+            for i, count in enumerate(self.counts):
+                ends = self._check.span_ends(mask)[i][self._computed[i]].tolist()
+                spans += [(first + a, first + b) for a, b in spans_of(ends, rows[i].length)]
+                first += count
         self.has_spans = bool(spans)
         active = [i for i, count in enumerate(self.counts) if count]
         if active:
@@ -112,10 +111,8 @@ class Step:
             own, queries = out[1:] if skipped else out, _by_token(q, self._dtype, self._taken)
             scale = None if scale is None else float(scale)
             if known.stores:
-                k, v = (
-                    _by_token(k, self._dtype, self._taken),
-                    _by_token(v, self._dtype, self._taken),
-                )
+                k = _by_token(k, self._dtype, self._taken)
+                v = _by_token(v, self._dtype, self._taken)
                 self._append_and_attend(self._cache, known.layer, queries, k, v, scale, own)
             else:
                 found = self._cache.cross_attention(

@@ -38,9 +38,8 @@ class Weights:
                     for name, b in module._buffers.items()
                     if name not in skipped and b is not None
                 )
-            if hasattr(type(module), "active_adapters") and hasattr(
-                type(module), "disable_adapters"
-            ):
+            kind = type(module)
+            if hasattr(kind, "active_adapters") and hasattr(kind, "disable_adapters"):
                 self._note_adapter(module)
         self.versions = [
             (t.data_ptr(), t.dtype, 0 if t.is_inference() else t._version) for t in self._tensors
@@ -56,9 +55,8 @@ class Weights:
         """The middle of each tensor. It tells most raw writes, which no version counts."""
         middles: dict[Any, list[torch.Tensor]] = {}
         for tensor in self._tensors:
-            flat = (
-                tensor.detach().view(-1) if tensor.is_contiguous() else tensor.detach()[0].flatten()
-            )
+            plain = tensor.detach()
+            flat = plain.view(-1) if plain.is_contiguous() else plain[0].flatten()
             middles.setdefault((flat.device, flat.dtype), []).append(flat[len(flat) // 2 :][:8])
         return b"".join(
             _bytes_of(torch.cat(own)).cpu().numpy().tobytes() for own in middles.values()
@@ -86,12 +84,8 @@ def _is_there(tensor: torch.Tensor | None) -> bool:
 def _essence(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
-    names = sorted(
-        (
-            name
-            for name in config
-            if name not in _INCIDENTAL and not str(name).startswith("output_")
-        ),
-        key=str,
-    )
-    return [[name, _essence(config[name])] for name in names]
+    return [
+        [name, _essence(config[name])]
+        for name in sorted(config, key=str)
+        if name not in _INCIDENTAL and not str(name).startswith("output_")
+    ]
