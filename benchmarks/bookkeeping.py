@@ -24,12 +24,8 @@ def call_times(tokens: int) -> dict[str, float]:
     """Through the registered functions, as a host calls them."""
     layers = max(1, 2**16 // tokens)  # more than the L3 cache holds
     cache, kv = filled_cache(tokens, num_layers=layers)
-    q, new, ids, one = (
-        normal(1, 32, 128),
-        normal(2, 1, 8, 128),
-        tvm_ffi.Shape([1]),
-        tvm_ffi.Shape([1]),
-    )
+    q, new = normal(1, 32, 128), normal(2, 1, 8, 128)
+    ids = lengths = tvm_ffi.Shape([1])
     fork, pop, begin, end = (
         tvm_ffi.get_global_func("kvffi.cache." + name)
         for name in ("fork_sequence", "pop", "begin_forward", "end_forward")
@@ -44,7 +40,7 @@ def call_times(tokens: int) -> dict[str, float]:
 
     for round_ in range(600):
         timed("fork", fork, cache, 0, 1, None)
-        timed("begin_forward", begin, cache, ids, one, None)
+        timed("begin_forward", begin, cache, ids, lengths, None)
         for layer in range(layers if round_ % 50 == 0 else 0):
             out = timed("decode", cache.attention, layer, q, *new)
         end(cache)

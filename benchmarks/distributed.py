@@ -23,11 +23,10 @@ timing.use_threads(1)  # for every worker, and for the single process that they 
 import numpy as np  # noqa: E402
 import tvm_ffi  # noqa: E402
 
-from kvffi.disco import Session  # noqa: E402
+from kvffi.disco.session import KINDS, Session  # noqa: E402
 from kvffi.llm.model import Model  # noqa: E402
 from workload import SMALL, answer, decode_rate, require  # noqa: E402
 
-KINDS = ("threaded", "process", "socket")
 CALLS = 200
 
 

@@ -58,9 +58,8 @@ def main() -> None:
         lines = done.stdout.strip().splitlines()
         failed |= done.returncode != 0
         is_test = "pytest" in command
-        table.append(
-            f"| {title} | {'FAILED' if done.returncode else 'passed'} {lines[-1] * is_test} |"
-        )
+        summary = lines[-1] if is_test and lines else ""  # a crash may print nothing
+        table.append(f"| {title} | {'FAILED' if done.returncode else 'passed'} {summary} |")
         if done.returncode or not is_test:
             details += [f"\n## {title}\n", "```", *lines[-80:], "```"]
     print("\n".join(table + details))

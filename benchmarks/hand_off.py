@@ -8,12 +8,10 @@ import multiprocessing
 import os
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import timing
 
@@ -22,13 +20,11 @@ timing.use_threads(int(os.environ.get("TVM_NUM_THREADS", "2")))
 import numpy as np  # noqa: E402
 
 import kvffi  # noqa: E402
+from borrowed import ValkeyServer  # noqa: E402
 from kvffi.llm import hand_off  # noqa: E402
 from kvffi.llm.generation import generate  # noqa: E402
 from kvffi.llm.model import Model  # noqa: E402
 from workload import SMALL, prose, require  # noqa: E402
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from valkey_server import ValkeyServer  # noqa: E402
 
 SIZES, SAMPLE = (10_000, 1_000_000), 2000
 PROMPT_TOKENS, ANSWER_TOKENS = 2000, 16

@@ -11,19 +11,18 @@ import timing
 timing.use_threads(len(timing.CORES))
 
 import argparse  # noqa: E402
-import concurrent.futures  # noqa: E402
 import functools  # noqa: E402
 import multiprocessing  # noqa: E402
-import os  # noqa: E402
 import sys  # noqa: E402
 from collections.abc import Callable  # noqa: E402
-from pathlib import Path  # noqa: E402
+from concurrent.futures import ProcessPoolExecutor  # noqa: E402
 
 import numpy as np  # noqa: E402
 import tvm_ffi  # noqa: E402
 
 import kvffi  # noqa: E402
 from kvffi import Layer  # noqa: E402
+from synthetic import memory  # noqa: E402
 
 HEADS, KV_HEADS, SIZE, WINDOW, CONTEXT = 32, 8, 128, 1024, 32768
 
@@ -49,28 +48,25 @@ def rows(tokens: int, heads: int) -> np.ndarray:
     return np.resize(random.astype(np.float16), (tokens, heads, SIZE))
 
 
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-
-
 def memory_taken(frees: bool, step: int) -> int:
     windows = [WINDOW] * 5 + [None]
     k = rows(step, KV_HEADS)
-    before = resident_bytes()
+    before = memory()
     layers = [Layer(window=size if frees else None) for size in windows]
     cache = make(layers, CONTEXT, KV_HEADS, layer_windows=None if frees else windows)
     for _ in range(CONTEXT // step):
         with cache.forward([0], [step]):
             for layer in range(len(layers)):
                 cache.attention(layer, k, k, k) if windows[layer] else cache.append(layer, k, k)
-    return resident_bytes() - before
+    return memory() - before
 
 
 def memory_ratio(step: int) -> float:
-    spawn = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        freed, kept = pool.map(memory_taken, [True, False], [step, step])
-    return freed / kept
+    def in_new_process(frees: bool) -> int:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(memory_taken, frees, step).result()
+
+    return in_new_process(True) / in_new_process(False)
 
 
 def check(layer: Layer, out: np.ndarray, q: np.ndarray, k: np.ndarray) -> None:

@@ -45,13 +45,14 @@ def speed() -> None:
     print("| Context | Dense | Budget of 4,096 | Ratio | Target |\n|---|---|---|---|---|")
     sparse = Retrieval(budget=4096, dense_layers=0)
     # Enough layers that what the sparse ones read does not stay in the L3 cache.
-    for tokens, layers, target in [(2**15, 8, 5), (2**17, 4, 12), (2**20, 1, "")]:
+    cases = [(2**15, 2, 8, 5), (2**17, 1, 4, 12), (2**20, 1, 1, "")]
+    for tokens, dense_layers, layers, target in cases:
         steps = {
-            "dense": decoder(tokens, 1 if tokens > 2**15 else 2, None),
+            "dense": decoder(tokens, dense_layers, None),
             "sparse": decoder(tokens, layers, sparse),
         }
         times = timing.alternate(steps)
-        dense, fast = times["dense"] / (1 if tokens > 2**15 else 2), times["sparse"] / layers
+        dense, fast = times["dense"] / dense_layers, times["sparse"] / layers
         cells = f"{dense * 1e3:.2f} ms | {fast * 1e3:.2f} ms | {dense / fast:.1f}"
         print(f"| {tokens:,} | {cells} | {target} |")
 

@@ -11,26 +11,23 @@ import multiprocessing
 import os
 import socket
 import statistics
-import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import timing
 
 timing.use_threads(len(timing.CORES))
 os.environ.setdefault("TVM_BIND_THREADS", "0")  # as `kvffi generate` does
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import numpy as np  # noqa: E402
 
 import kvffi  # noqa: E402
 import workload  # noqa: E402
+from borrowed import ValkeyServer  # noqa: E402
 from kvffi.llm.generation import Report  # noqa: E402
 from kvffi.llm.model import Model  # noqa: E402
 from kvffi.stores._chain import Chain  # noqa: E402
-from valkey_server import ValkeyServer  # noqa: E402
 
 # Layers, query heads, KV heads and head size.
 SHAPES = {"SmolLM2-135M": (30, 9, 3, 64), "Llama-3-8B": (32, 32, 8, 128)}

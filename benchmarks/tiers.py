@@ -10,25 +10,22 @@ import contextlib
 import dataclasses
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import timing
 
 timing.use_threads(len(timing.CORES))
 os.environ.setdefault("TVM_BIND_THREADS", "0")  # as `kvffi generate` does
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import numpy as np  # noqa: E402
 
 import kvffi  # noqa: E402
 import workload  # noqa: E402
+from borrowed import ValkeyServer  # noqa: E402
 from kvffi.llm.generation import Report  # noqa: E402
 from kvffi.llm.model import Model  # noqa: E402
-from valkey_server import ValkeyServer  # noqa: E402
 
 ANSWER_TOKENS = 64
 TOKEN_BYTES = 23_040  # SmolLM2-135M in float16

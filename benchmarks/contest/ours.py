@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 
 import ml_dtypes  # noqa: F401  # teaches NumPy bfloat16
 import numpy as np
@@ -11,6 +10,7 @@ import tvm
 import tvm_ffi
 
 import kvffi
+from borrowed import start_tvms_pool
 from kvffi import _arrays
 
 from .problem import PAGE, Array, Problem, Runner, UnsupportedError
@@ -19,18 +19,9 @@ THETA = 10000.0
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1e-2, "q8": 0.02, "q4": 0.18}
 
 
-@functools.cache
-def _start_tvms_pool() -> None:
-    """Runs a compiled parallel loop, after which kvffi uses TVM's threads, as under a model."""
-    out = tvm.te.compute((64,), lambda i: i)
-    schedule = tvm.s_tir.Schedule(tvm.te.create_prim_func([out]))
-    schedule.parallel(schedule.get_loops(schedule.get_sblock("compute"))[0])
-    tvm.tirx.build(schedule.mod, target="llvm").main(tvm.runtime.empty((64,), out.dtype))
-
-
 def paged_cache(problem: Problem, kv_dtype: str) -> Runner:
     """Whole steps of a PagedKVCache: begin, then split, RoPE, append and attend, then end."""
-    _start_tvms_pool()
+    start_tvms_pool()
     work = problem.work
     kv_bytes = _new_cache(problem, kv_dtype, 1).stats().bytes_per_token * work.tokens
     layers = problem.layers(kv_bytes)
@@ -76,7 +67,7 @@ def vllm_layout(problem: Problem) -> Runner:
     shape, work = problem.shape, problem.work
     if work.new > 1:
         raise UnsupportedError
-    _start_tvms_pool()
+    start_tvms_pool()
     layers = problem.layers(problem.kv_bytes(2))
     tables = problem.shuffled_pages(PAGE)
     slots = (tables[..., None] * PAGE + np.arange(PAGE, dtype=np.int32)).reshape(work.batch, -1)
