@@ -12,12 +12,16 @@ from compatibility.written import (
     STORAGE,
     V1,
     V2,
+    V2_LENGTH,
+    V2_SPAN,
+    V2_STORAGE,
     cache_for,
     contents,
     copy_of,
     layered_cache,
     layered_contents,
 )
+from kvffi.stores._survey import survey
 from reference import relative_error, stored, wide
 
 
@@ -27,10 +31,19 @@ def assert_holds(cache, seq, name, tokens=slice(None)):
     )
 
 
+def assert_loads_whole(cache, path, tokens, folder):
+    """Nothing of a file is lost if the sequence gives the same bytes again."""
+    cache.load(0, path)
+    cache.save(0, folder / "again", tokens=range(tokens), salt="salt", durable=False)
+    assert (folder / "again").read_bytes() == path.read_bytes()
+
+
 @pytest.mark.parametrize("name", STORAGE)
-def test_snapshots(name):
+def test_snapshots(name, tmp_path):
     cache, windowed = cache_for(name), name == "q8-q4"
-    cache.load(0, V1 / "snapshots" / f"{name}{'-window' * windowed}.safetensors")
+    assert_loads_whole(
+        cache, V1 / "snapshots" / f"{name}{'-window' * windowed}.safetensors", 37, tmp_path
+    )
     tokens = np.r_[:17, 25:37] if windowed else np.r_[:37]
     assert_holds(cache, 0, name, tokens)
     np.testing.assert_array_equal(wide(cache.importance(0)), np.ones((2, len(tokens), 2)))
@@ -73,20 +86,22 @@ def test_a_sharded_snapshot():
             assert_holds(parts.debug_get_from_remote(rank), 0, "q8")
 
 
-def assert_holds_layers(cache, seq):
-    for layer, first in enumerate([32, 0, 32]):
+def assert_holds_layers(cache, seq, length=V2_LENGTH, error=1e-3):
+    assert cache.length(seq) == length
+    for layer, first in enumerate([32, 0, 32]):  # a window may have freed those before
         for got, want in zip(
             cache.read(seq, start=first, layer=layer), layered_contents(layer), strict=True
         ):
-            assert relative_error(got, wide(want[first : cache.length(seq)])) < 5e-3
+            assert relative_error(got, wide(want[first:length])) < error
 
 
-@pytest.mark.parametrize("kv_dtype", ["float16", "q8"])
-def test_snapshots_of_format_2(kv_dtype):
+@pytest.mark.parametrize("kv_dtype", V2_STORAGE)
+def test_snapshots_of_format_2(kv_dtype, tmp_path):
     cache = layered_cache(kv_dtype)
-    cache.load(0, V2 / f"{kv_dtype}.safetensors")
-    assert_holds_layers(cache, 0)
-    assert cache.add_sequence(1, tokens=range(241), salt="salt") == 192  # before the span
+    assert_loads_whole(cache, V2 / f"{kv_dtype}.safetensors", V2_LENGTH, tmp_path)
+    assert_holds_layers(cache, 0, error=STORAGE[kv_dtype][1])
+    ends_in_span = range(V2_SPAN[1] - 9)
+    assert cache.add_sequence(1, tokens=ends_in_span, salt="salt") == V2_SPAN[0] // 16 * 16
 
 
 def test_a_store_of_format_2(tmp_path):
@@ -99,5 +114,13 @@ def test_a_store_of_format_2(tmp_path):
     transfer = kvffi.Transfer(folder, manager=kvffi.KvCacheManager())
     transfer.pull(kvffi.RequestKey(1), cache=cache, timeout=0)
     transfer.manager.fork_sequence(kvffi.RequestKey(1), 1)
-    for seq in (0, 1):
-        assert_holds_layers(cache, seq)
+    assert_holds_layers(cache, 0, 288)  # a store has only whole chunks
+    assert_holds_layers(cache, 1)
+
+
+@pytest.mark.parametrize(
+    ("kept", "tokens"), [(V1 / "prefixes", 32 * len(STORAGE)), (V2 / "store", 288)], ids=["1", "2"]
+)
+def test_every_kept_chunk_can_be_reached(kept, tokens, tmp_path):
+    (held,) = survey(kvffi.open_store(shutil.copytree(kept, tmp_path / "store"))).models.values()
+    assert held.reachable_tokens == held.tokens == tokens

@@ -44,6 +44,7 @@ def part():
 
 
 V2, V2_LENGTH, V2_SPAN = V1.with_name("v2"), 300, (200, 250)
+V2_STORAGE = ["float16", "bfloat16", "float32", "q8", "q4"]
 V2_LAYERS = [
     kvffi.Layer(window=8, softcap=30.0, rope=kvffi.Rope(theta=100), v_head_dim=2),
     kvffi.Layer(sink_logits=[0.5, -1.25], head_dim=2),
