@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..settings import Retrieval
 from ..stores import PrefixStore, Store, open_store
+from ..stores._locations import check_shared
 from . import _options
 from ._conversation import read_message, summary, write_answer
 
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _options.add_threads(parser)
     add("--device", type=_options.device, default="cpu", help="cpu, cuda or cuda:N (%(default)s)")
     add("--cache", type=str.lower, choices=("kvffi", "tvm"), default="kvffi", help="whose cache")
-    add("--kv-dtype", type=_options.kv_dtype, metavar="TYPE", help="float16, q8, q4 or as q8,q4")
+    _options.add_kv_dtype(parser)
     add("--budget", type=number(1), metavar="TOKENS", help="how much each new token reads")
 
     add = parser.add_argument_group("prefixes that outlive the process").add_argument
@@ -69,6 +70,7 @@ def _store(arguments: argparse.Namespace) -> Store | None:
         return None
     if arguments.cache == "tvm" or arguments.shards * arguments.stages > 1:
         raise ValueError("--store does not work with --cache tvm, --shards or --stages")
+    check_shared(arguments.store)
     return open_store(arguments.store, max_bytes=arguments.store_limit)
 
 

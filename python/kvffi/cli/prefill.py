@@ -7,6 +7,7 @@ import sys
 import time
 
 from .. import RequestKey, Transfer
+from ..stores._locations import check_shared
 from . import _options
 from ._conversation import read_message
 
@@ -15,9 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     _options.add_prompt(parser)
     _options.add_request(parser)
-    add = parser.add_argument
-    add("--kv-dtype", type=_options.kv_dtype, metavar="TYPE", help="float16, q8, q4 or as q8,q4")
-    add(
+    _options.add_kv_dtype(parser)
+    parser.add_argument(
         "--ttl",
         type=_options.seconds,
         default=600,
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Send the request, and report on standard error."""
+    check_shared(arguments.store)
     message, key = read_message(arguments), RequestKey(arguments.request)
     transfer = Transfer(arguments.store, ttl=arguments.ttl)
     _options.use_threads(arguments.threads)
