@@ -129,7 +129,7 @@ def test_bad_arguments_are_refused(manager):
     assert manager.stats() == KvCacheManager().stats()
 
 
-# The defects of the class that this one is modelled on, numbered as in docs/request-cache.md.
+# The defects of the class that this one is modelled on: see "Coming from CANN" in docs/hand-off.md.
 
 
 def test_defect_1_shrinking_leaves_other_keys_intact(manager):
