@@ -48,7 +48,8 @@ def anchors(page):
 
 
 def programs(name, needs_torch):
-    return [code for code in blocks(name, "python") if ("transformers" in code) == needs_torch]
+    codes = blocks(name, "python")
+    return [code for code in codes if ("kvffi.transformers" in code) == needs_torch]
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if programs(name, True)])
