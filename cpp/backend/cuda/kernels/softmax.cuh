@@ -313,7 +313,9 @@ class WarpSoftmax {
       }
       LaneScales scales = scales_.Load(0, /*rests=*/false);
       add(t, [&](Block& values, int block) {
-        if (16 * block == SecondHalf(dim)) scales = scales_.Load(1, /*rests=*/false);
+        // Where the halves meet only at run time, a load for each block takes fewer registers.
+        if (!kAllBlocks || 16 * block == SecondHalf(dim))
+          scales = scales_.Load(16 * block < SecondHalf(dim) ? 0 : 1, /*rests=*/false);
         reader.Load(values, record.codes, block);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
