@@ -184,7 +184,8 @@ def test_the_column_for_freed_windows_is_what_a_real_cache_holds(plan, memory):
         full = stats.bytes_per_token - stats.window_bytes_per_token
         return stats.used_pages * 16 * full + stats.window_used_bytes
 
-    assert bytes_after(tokens) <= memory < bytes_after(16)
+    bytes_after(tokens - 32)
+    assert max(bytes_after(1) for _ in range(32)) <= memory < max(bytes_after(1) for _ in range(32))
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from .unknown_family import plain_layers
 
 PAGE_SIZE = 16
 _MARGIN = 256  # tokens kept before a window, for pops and forks: cpp/paging/reach.h
+_STEP = 32  # both ends of the margin are rounded down to this
 
 # Transformers refuses a whole config for a flaw in one of these, which no size depends on.
 _IRRELEVANT = (
@@ -114,7 +115,7 @@ class CacheSize:
         """The longest sequence that fits if windows and chunks free their pages; None for any."""
         growth = self.bytes_per_token * PAGE_SIZE  # for each further page of the sequence
         for reach in sorted(filter(None, self._bytes_by_reach)):
-            most_pages = -(-(reach + _MARGIN) // PAGE_SIZE)
+            most_pages = (-(-(reach - 1) // _STEP) * _STEP + _MARGIN + _STEP) // PAGE_SIZE
             if memory < most_pages * growth:
                 break
             # From here on, the layers of this reach free a page for each that they take.
