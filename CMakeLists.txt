@@ -3,6 +3,8 @@ cmake_minimum_required(VERSION 3.26)
 project(kvffi LANGUAGES CXX)
 
 option(KVFFI_WERROR "Treat compiler warnings as errors" OFF)
+option(KVFFI_NATIVE "Build only the best kernels that this processor runs" OFF)
+option(KVFFI_UNITY "Compile the files of a folder together" ON)
 set(KVFFI_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if there is a compiler")
 set(KVFFI_SANITIZE "" CACHE STRING "Sanitizers to build with, as given to -fsanitize=")
 
@@ -44,24 +46,41 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/*.cc)
 list(FILTER sources EXCLUDE REGEX "/cpp/backend/cpu/kernels/[^/]*$")
-add_library(kvffi SHARED ${sources})
-target_link_libraries(kvffi PRIVATE kvffi_options tvm_ffi::shared Threads::Threads ${CMAKE_DL_LIBS})
-
-if(KVFFI_SANITIZE)  # halves the time of these builds; clang-tidy could not read it in the usual one
-  target_precompile_headers(kvffi PRIVATE <tvm/ffi/tvm_ffi.h> <algorithm> <map> <mutex> <span>)
-  set_source_files_properties(cpp/backend/cpu/quantize.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
-endif()
 
 # These are mostly the FFI's templates, which take twice as long to optimize for speed.
 file(GLOB glue cpp/*/*functions.cc cpp/transfer/*.cc cpp/tvm/*.cc cpp/tvm/vllm/functions.cc cpp/host/*.cc)
 list(FILTER glue EXCLUDE REGEX "/(compiled_rope|draft_functions|checkpoint|weights)\\.cc$")
-set_source_files_properties(${glue} PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-Os>")
+add_library(kvffi_glue OBJECT ${glue})
+target_link_libraries(kvffi_glue PRIVATE kvffi_options tvm_ffi::shared)
+target_compile_options(kvffi_glue PRIVATE $<$<CONFIG:Release>:-Os>)
+
+list(REMOVE_ITEM sources ${glue})
+add_library(kvffi SHARED ${sources})
+target_link_libraries(kvffi PRIVATE kvffi_glue kvffi_options tvm_ffi::shared Threads::Threads ${CMAKE_DL_LIBS})
+
+# Most of a file's time goes into the headers and templates that its neighbours use too.
+set_target_properties(kvffi kvffi_glue PROPERTIES UNITY_BUILD ${KVFFI_UNITY} UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources glue)
+  string(REGEX REPLACE ".*/cpp/([^/]*)/.*" "\\1" folder "${source}")
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+# Its functions have the same names as those for the CPU.
+set_source_files_properties(cpp/tvm/vllm/cuda.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Quantized bytes must not depend on whether the processor fuses multiplies and adds.
 set_source_files_properties(cpp/backend/cpu/quantize.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 # One kernel source, built for each instruction set and chosen at run time.
 function(kvffi_add_kernels isa)
+  if(KVFFI_NATIVE)
+    list(TRANSFORM ARGN REPLACE "^-m(.*)" "&& __builtin_cpu_supports(\"\\1\")" OUTPUT_VARIABLE tests)
+    list(JOIN tests " " tests)
+    check_source_runs(CXX "int main() { return !(true ${tests}); }" runs_${isa})
+    if(has_kernels OR NOT runs_${isa})
+      return()
+    endif()
+    set(has_kernels TRUE PARENT_SCOPE)
+  endif()
   add_library(kvffi_${isa} OBJECT cpp/backend/cpu/kernels/table.cc)
   target_link_libraries(kvffi_${isa} PRIVATE kvffi_options)
   target_compile_definitions(kvffi_${isa} PRIVATE KVFFI_ISA=${isa})
@@ -69,14 +88,16 @@ function(kvffi_add_kernels isa)
   target_link_libraries(kvffi PRIVATE kvffi_${isa})
 endfunction()
 
-kvffi_add_kernels(portable)
+include(CheckSourceRuns)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  kvffi_add_kernels(avx2 -mavx2 -mfma -mf16c)
-  kvffi_add_kernels(avx512 -mavx512f -mavx512bw -mfma -mf16c)
   kvffi_add_kernels(avx512bf16 -mavx512f -mavx512bw -mavx512bf16 -mavx512vnni -mfma -mf16c)
+  kvffi_add_kernels(avx512vnni -mavx512f -mavx512bw -mavx512vnni -mfma -mf16c)
+  kvffi_add_kernels(avx512 -mavx512f -mavx512bw -mfma -mf16c)
+  kvffi_add_kernels(avx2 -mavx2 -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   kvffi_add_kernels(neon)
 endif()
+kvffi_add_kernels(portable)
 
 if(NOT "$ENV{KVFFI_CUDA}" STREQUAL "")
   set(KVFFI_CUDA "$ENV{KVFFI_CUDA}")
@@ -108,7 +129,7 @@ if(KVFFI_SANITIZE MATCHES "fuzzer")
   target_link_libraries(fuzz_snapshots PRIVATE kvffi kvffi_options tvm_ffi::shared)
   target_link_options(fuzz_snapshots PRIVATE -fsanitize=fuzzer)
   # The target calls the library's own classes.
-  set_target_properties(kvffi PROPERTIES CXX_VISIBILITY_PRESET default)
+  set_target_properties(kvffi kvffi_glue PROPERTIES CXX_VISIBILITY_PRESET default)
 endif()
 
 # No RPATH: libtvm_ffi is in the process already, wherever its package lies.

@@ -1,19 +1,18 @@
-# Every target does its own set-up, in a virtual environment of its own.
+# Every target does its own set-up. The library is built in build/ and copied beside the Python
+# files, where each of the virtual environments finds it.
 PYTHON ?= python3
-VENV ?= .venv
-BUILD := build/dev
-BIN := $(abspath $(VENV))/bin
+BIN := $(CURDIR)/.venv/bin
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
-EXTRAS := llm,valkey,disco
 CXX_FILES = $(shell find cpp tests benchmarks examples -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+PYTEST := -m pytest --numprocesses $(JOBS) --dist worksteal
 # All but the tests that run other programs: compilers, emulators, workers.
-SANITIZE_ARGS ?= $(addprefix --ignore=tests/,cuda disco kernels)
+SANITIZE_ARGS ?= -m "not slow" $(addprefix --ignore=tests/,cuda disco kernels)
 THREAD_TESTS := tests/cache tests/hand_off tests/stress
+TORCH_TESTS := tests/hugging_face tests/test_arrays.py tests/test_examples.py tests/test_docs.py -k "torch or hugging_face"
 CLANG ?= clang++
 FUZZ_SECONDS ?= 600
 STRESS_SECONDS ?= 1200
 comma := ,
-TIDY_FILES ?= $(shell find cpp -name '*.cc')
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
@@ -23,37 +22,82 @@ export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
 export CCACHE_BASEDIR ?= $(CURDIR)
 endif
 
-.PHONY: bench build demo gpu-report test test-oldest test-torch stress sanitize sanitize-memory sanitize-threads fuzz lint format clean
+.PHONY: bench build clean demo format fuzz gpu-report lint release-check sanitize sanitize-memory \
+	sanitize-threads stress test test-all test-families test-installs test-oldest test-torch wheel
 
-$(VENV)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	$(BIN)/python -m pip install --quiet --group build --group test --group lint
+# $(call install,venv,extras,more for pip) installs the Python files alone, in place.
+install = $(1)/bin/python -m pip install --quiet --no-compile -Cwheel.cmake=false --editable '.[$(2)]' $(3)
+# $(call create,venv) makes an environment whose pip knows dependency groups.
+create = $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet 'pip>=25.1'
+# $(call compile,name,CMake options) builds the library in build/name.
+compile = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python $(2) \
+	&& cmake --build build/$(1)
+
+.venv/.demo: pyproject.toml
+	$(call create,.venv)
+	$(call install,.venv,llm,--group build)
 	touch $@
 
-build: $(VENV)/.ready
-	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$(EXTRAS)]' $(PINS) \
-		-Cbuild-dir=$(BUILD) -Ccmake.define.KVFFI_WERROR=ON -Cinstall.strip=false
-
-demo: build
-	$(BIN)/kvffi generate "What is a KV cache in a language model? Answer briefly."
-
-test: build
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
-
-test-oldest:
-	$(MAKE) test VENV=.venv-oldest BUILD=build/oldest \
-		PINS="apache-tvm==0.26.0 numpy==2.2.5 tokenizers==0.22.1 transformers==5.0.0 beautifulsoup4==4.13.0"
+.venv/.ready: .venv/.demo
+	$(call install,.venv,llm$(comma)valkey$(comma)disco,--group test --group lint)
+	touch $@
 
 # PyTorch stays out of .venv, because tvm_ffi imports it wherever it finds it, which is slow.
-TORCH_ARGS ?= tests/hugging_face tests/test_arrays.py tests/test_examples.py tests/test_docs.py -k "torch or hugging_face" -m "not slow"
-test-torch:
-	KVFFI_TEST_TORCH=1 $(MAKE) test VENV=.venv-torch BUILD=build/torch EXTRAS=$(EXTRAS),transformers \
-		PINS="torch==2.13.0 peft $(TRANSFORMERS)" PYTEST_ARGS='$(TORCH_ARGS)'
+.venv-torch/.ready: pyproject.toml
+	$(call create,$(@D))
+	$(call install,$(@D),llm$(comma)valkey$(comma)transformers,--group test torch==2.13.0 peft)
+	touch $@
 
-bench:
-	$(MAKE) build VENV=.venv-bench BUILD=build/bench EXTRAS=bench
-	.venv-bench/bin/python -m pip install --quiet --no-deps zentorch==2.13.0.2 deprecated wrapt
+.venv-oldest/.ready: pyproject.toml
+	$(call create,$(@D))
+	$(call install,$(@D),llm$(comma)valkey$(comma)disco,--group test --group oldest)
+	touch $@
+
+.venv-oldest-torch/.ready: pyproject.toml
+	$(call create,$(@D))
+	$(call install,$(@D),llm$(comma)valkey$(comma)transformers,--group test --group oldest-torch peft)
+	touch $@
+
+.venv-bench/.ready: pyproject.toml
+	$(call create,$(@D))
+	$(call install,$(@D),bench$(comma)llm$(comma)valkey$(comma)transformers)
+	$(@D)/bin/python -m pip install --quiet --no-deps zentorch==2.13.0.2 deprecated wrapt
+	touch $@
+
+build: .venv/.ready
+	$(call compile,dev,-DCMAKE_BUILD_TYPE=Release -DKVFFI_WERROR=ON)
+	cmake --install build/dev --prefix python/kvffi
+
+demo: .venv/.demo
+	KVFFI_CUDA=OFF $(call compile,demo,-DCMAKE_BUILD_TYPE=Release -DKVFFI_NATIVE=ON)
+	cmake --install build/demo --prefix python/kvffi
+	$(BIN)/kvffi generate "What is a KV cache in a language model? Answer briefly."
+
+wheel:
+	PYTHON=$(PYTHON) .ci/wheel
+
+test: build
+	$(BIN)/python $(PYTEST) -m "not slow" $(PYTEST_ARGS)
+
+test-all: build
+	$(BIN)/python $(PYTEST) -m "not families" $(PYTEST_ARGS)
+
+test-torch: build .venv-torch/.ready
+	KVFFI_TEST_TORCH=1 .venv-torch/bin/python $(PYTEST) -m "not families" $(TORCH_TESTS)
+
+test-families: build .venv-torch/.ready
+	KVFFI_TEST_TORCH=1 .venv-torch/bin/python $(PYTEST) -rP -m families
+
+test-oldest: build .venv-oldest/.ready .venv-oldest-torch/.ready
+	.venv-oldest/bin/python $(PYTEST) -m "not slow"
+	KVFFI_TEST_TORCH=1 .venv-oldest-torch/bin/python $(PYTEST) -m "not families" $(TORCH_TESTS)
+
+test-installs: wheel
+	PYTHON=$(PYTHON) tests/install.sh
+
+release-check: sanitize test-oldest test-families test-installs
+
+bench: build .venv-bench/.ready
 	.venv-bench/bin/python benchmarks/attention.py $(BENCH_ARGS)
 
 gpu-report: build
@@ -63,13 +107,12 @@ stress: build
 	PYTHONPATH=tests $(BIN)/python -m stress.load $(STRESS_SECONDS)
 
 # $(call sanitized,name,sanitizers,more CMake options) builds the library in build/name.
-sanitized = KVFFI_CUDA=OFF cmake -S . -B build/$(1) -G Ninja --log-level=WARNING \
-	-DPython_EXECUTABLE=$(BIN)/python -DKVFFI_SANITIZE=$(2) $(3) && cmake --build build/$(1)
+sanitized = KVFFI_CUDA=OFF $(call compile,$(1),-DKVFFI_SANITIZE=$(2) $(3))
 # $(call under,name,runtime) runs pytest on it. Python itself is not built with a sanitizer.
 under = KVFFI_LIBRARY=build/$(1)/libkvffi.so ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
 	LD_PRELOAD="$$($(CXX) -print-file-name=$(2)) $$($(CXX) -print-file-name=libstdc++.so)" \
-	setarch -R $(BIN)/python -m pytest -q --capture=sys
+	setarch -R $(BIN)/python -m pytest -q --capture=sys --numprocesses $(JOBS)
 
 sanitize: sanitize-memory sanitize-threads
 
@@ -93,12 +136,12 @@ lint: build
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	printf '%s\n' $(TIDY_FILES) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(BUILD)
+	$(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p build/dev '\.(cc|cxx)$$'
 
-format: $(VENV)/.ready
+format: .venv/.ready
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf build dist $(VENV) .venv-*
+	rm -rf build dist .venv .venv-* python/kvffi/lib

@@ -1,28 +1,89 @@
 #!/usr/bin/env bash
-# Installs the committed tree as a user would, from a git URL and as a wheel built from the sdist,
-# and runs each outside the checkout. It compiles the library twice, so CI leaves it out.
+# Installs kvffi in each way that a user can, in clean environments outside the checkout, and runs
+# it there. `make test-installs` first builds what this takes from dist/. The git URL is of HEAD.
 set -euo pipefail
 repository=$(git rev-parse --show-toplevel)
+version=$(sed -n 's/^version = "\(.*\)"/\1/p' "$repository/pyproject.toml")
+wheel=$(echo "$repository/dist/kvffi-$version"-*.whl)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
-python3 -m venv venv
-venv/bin/pip install --quiet "pip>=25.1"
+cp "$repository"/examples/*.py "$repository/tests/valkey_server.py" .
+export PATH=$scratch/venv/bin:$PATH KVFFI_DEVICE=cpu KVFFI_CACHE_DIR=$scratch/compiled
 
-check() {
+# A new environment with only these packages.
+fresh() {
+  echo "== $*"
+  rm -rf venv
+  "${PYTHON:-python3}" -m venv venv
+  pip install --quiet --no-compile --disable-pip-version-check "$@"
+}
+
+main_job() {
   for imports in "tvm" "tvm, kvffi" "kvffi, tvm"; do
-    KVFFI_DEVICE=cpu venv/bin/python -c "
+    python -c "
 import $imports
 caches = tvm.get_global_func('tvm.contrib.vllm.allocate_kv_cache')(128, 2, 8, 16, 4)
 assert tuple(caches[3].shape) == (4, 8, 128, 16)"
   done
-  venv/bin/kvffi generate "What is the capital of France?" --max-tokens 16 | grep Paris
+  python own_model.py | grep "Both caches agree"
 }
 
-venv/bin/pip install --quiet build "kvffi[llm] @ git+file://$repository@$(git -C "$repository" rev-parse HEAD)"
-check
+# What needs each extra.
+with_llm() { kvffi generate "What is the capital of France?" --max-tokens 16 | grep Paris; }
+with_valkey() {
+  python -c "
+import kvffi, valkey_server
+with valkey_server.ValkeyServer() as server, kvffi.open_store(server.url) as store:
+    store.put('key', b'value')
+    assert bytes(store.get('key')) == b'value'"
+}
+with_disco() {
+  python -c "
+from kvffi.disco import Session
+with Session(shards=2, kind='process'):
+    pass"
+}
+with_transformers() {
+  python -c "
+import kvffi
+attach = kvffi.transformers.attach
+try:
+    import transformers
+except ImportError:
+    attach(None)
+chat = transformers.pipeline('text-generation', 'HuggingFaceTB/SmolLM2-135M-Instruct')
+with attach(chat.model):
+    print(chat('The capital of France is', max_new_tokens=8, do_sample=False))" | grep Paris
+}
+with_bench() {
+  python "$repository/benchmarks/attention.py" --shapes B --works d64 --rounds 1 \
+    --contenders kvffi:float16 openvino:float32 torch:float32 onnx
+}
 
-git clone --quiet "$repository" clone
-venv/bin/python -m build --outdir dist clone >build.log
-venv/bin/pip install --quiet --force-reinstall --no-deps dist/kvffi-*-py3-none-*.whl
-check
+[ "$(stat -c %s "$wheel")" -lt 60000000 ]
+CXX=false fresh --only-binary :all: "$wheel"
+main_job
+kvffi info
+if find venv -path '*/kvffi*' -name '*.so*' ! -name libkvffi.so | grep .; then exit 1; fi
+for extra in llm valkey disco transformers; do
+  if "with_$extra" >message 2>&1; then exit 1; fi
+  grep -F "pip install \"kvffi[$extra]\"" message
+done
+
+CXX=false fresh --only-binary :all: "$wheel" "apache-tvm==0.26.*"
+main_job
+
+# The release of PyTorch that the tests use.
+echo "torch==2.13.0" >constraints.txt
+for extra in llm valkey disco transformers bench; do
+  fresh --constraint constraints.txt "$wheel[$extra]"
+  "with_$extra"
+done
+
+# The wheel was built from this sdist with CUDA, so these two need not wait for nvcc.
+export KVFFI_CUDA=OFF
+fresh "$repository/dist/kvffi-$version.tar.gz" "apache-tvm==0.26.*"
+main_job
+fresh "kvffi @ git+file://$repository@$(git -C "$repository" rev-parse HEAD)" "apache-tvm==0.27.*"
+main_job

@@ -24,7 +24,7 @@ constexpr std::pair<std::string_view, DLDataType> kTypes[] = {
     {"F16", {kDLFloat, 16, 1}}, {"BF16", {kDLBfloat, 16, 1}}, {"F32", {kDLFloat, 32, 1}},
     {"F64", {kDLFloat, 64, 1}}};
 
-std::span<std::byte> BytesOf(const Tensor& tensor) {
+std::span<std::byte> MemoryOf(const Tensor& tensor) {
   if (!tensor.defined()) Fail(Error::kType, "an array is needed, but got None");
   return {TensorArg("each array", tensor).Contiguous().data(),
           static_cast<size_t>(TensorBytes(tensor.shape(), tensor.dtype()))};
@@ -36,7 +36,7 @@ Tensor Join(const ffi::Array<ByteRange>& ranges, DLDevice device) {
   std::vector<std::pair<std::span<std::byte>, DLDevice>> sources;
   int64_t size = 0;
   for (const auto& [tensor, begin, end] : ranges) {
-    const std::span<std::byte> all = BytesOf(tensor);
+    const std::span<std::byte> all = MemoryOf(tensor);
     const int64_t stop = CheckRange("end", end.value_or(std::ssize(all)), 0, std::ssize(all));
     sources.emplace_back(all.first(stop).subspan(CheckRange("start", begin, 0, stop)),
                          tensor.device());
@@ -55,7 +55,7 @@ Tensor Pack(const Fields& fields, const Named& tensors) {
   Manifest manifest;
   for (const auto& [field, value] : fields) manifest.metadata[field] = value;
   for (const auto& [name, tensor] : tensors) {
-    BytesOf(tensor);
+    MemoryOf(tensor);
     const auto* type = std::ranges::find_if(
         kTypes, [dtype = tensor.dtype()](const auto& known) { return known.second == dtype; });
     if (type == std::end(kTypes) || !IsUtf8(std::string(name))) {
@@ -70,7 +70,7 @@ Tensor Pack(const Fields& fields, const Named& tensors) {
   for (const TensorEntry& entry : writer.manifest().tensors) {
     Tensor tensor = tensors[entry.name];
     if (!IsHost(tensor.device())) tensor = Join({ByteRange(tensor, 0, entry.bytes)}, kCpu);
-    if (entry.bytes > 0) writer.Write(sink, entry, 0, BytesOf(tensor));
+    if (entry.bytes > 0) writer.Write(sink, entry, 0, MemoryOf(tensor));
   }
   writer.WriteHeader(sink);
   return packed;
@@ -87,7 +87,7 @@ ffi::Tuple<Fields, Named> Unpack(ffi::TensorView data, const std::string& name) 
         std::ranges::find_if(kTypes, [&](const auto& known) { return known.first == entry.dtype; });
     if (type == std::end(kTypes)) reader.Refuse("holds a tensor of type ", entry.dtype);
     const Tensor tensor = EmptyTensor({entry.shape.data(), entry.shape.size()}, type->second);
-    if (entry.bytes > 0) reader.Read(entry, 0, BytesOf(tensor));
+    if (entry.bytes > 0) reader.Read(entry, 0, MemoryOf(tensor));
     tensors.Set(entry.name, tensor);
   }
   reader.Verify();

@@ -25,6 +25,7 @@ def test_a_family(family):
 
 
 @pytest.mark.slow
+@pytest.mark.families
 @pytest.mark.parametrize("family", [name for name in ALL if name not in UNTESTED.split()])
 def test_every_family(family, record_property):
     try:

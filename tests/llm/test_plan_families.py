@@ -12,7 +12,7 @@ import transformers
 from kvffi.llm.sizing import model_layers
 from llm import oracle
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.slow, pytest.mark.families, pytest.mark.filterwarnings("ignore")]
 
 # What plan refuses, besides encoder-decoders. The first have no keys and values at all.
 NO_CACHE = {"falcon_mamba", "mamba", "mamba2", "openai-gpt", "reformer", "rwkv", "xlnet", "xlstm"}

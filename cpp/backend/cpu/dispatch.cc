@@ -9,20 +9,24 @@
 
 namespace kvffi {
 
+// Weak, since a build for one processor leaves the others out.
 namespace portable {
-extern const Kernels kKernels;
+[[gnu::weak]] extern const Kernels kKernels;
 }
 namespace avx2 {
-extern const Kernels kKernels;
+[[gnu::weak]] extern const Kernels kKernels;
 }
 namespace avx512 {
-extern const Kernels kKernels;
+[[gnu::weak]] extern const Kernels kKernels;
+}
+namespace avx512vnni {
+[[gnu::weak]] extern const Kernels kKernels;
 }
 namespace avx512bf16 {
-extern const Kernels kKernels;
+[[gnu::weak]] extern const Kernels kKernels;
 }
 namespace neon {
-extern const Kernels kKernels;
+[[gnu::weak]] extern const Kernels kKernels;
 }
 
 namespace {
@@ -35,8 +39,9 @@ std::vector<const Kernels*> Detect() {
   // Every processor with AVX2 and FMA also converts float16.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
-      usable.push_back(&avx512bf16::kKernels);
+    if (__builtin_cpu_supports("avx512vnni")) {
+      if (__builtin_cpu_supports("avx512bf16")) usable.push_back(&avx512bf16::kKernels);
+      usable.push_back(&avx512vnni::kKernels);
     }
     usable.push_back(&avx512::kKernels);
   }
@@ -45,6 +50,8 @@ std::vector<const Kernels*> Detect() {
   usable.push_back(&neon::kKernels);
 #endif
   usable.push_back(&portable::kKernels);
+  std::erase(usable, nullptr);
+  if (usable.empty()) Fail(Error::kRuntime, "kvffi was built for another processor; build it again");
   return usable;
 }
 

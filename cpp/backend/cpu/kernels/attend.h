@@ -26,7 +26,7 @@ KVFFI_INLINE void MultiplyWide(const Pass& pass) {
     return kSide == Side::kKey ? WideScores<Floats, R>(pass, pass.rows.q + first, 1)
                                : WideValues<Floats, R>(pass, pass.scores);
   }
-#ifdef KVFFI_DOT_PRODUCTS
+#ifdef KVFFI_BFLOAT_DOT_PRODUCTS
   if (kSide == Side::kKey)
     return WideScores<BFloatPairs, R>(pass, pass.rows.q_halves + first, pass.rows.scale);
   alignas(kCacheLine) uint16_t weights[R][kBlockTokens];

@@ -8,7 +8,7 @@ namespace kvffi::KVFFI_ISA {
 
 inline constexpr float kInt16Max = 32767;
 
-#ifdef KVFFI_DOT_PRODUCTS
+#ifdef KVFFI_INTEGER_DOT_PRODUCTS
 inline constexpr bool kHasDotProducts = true;
 #else
 inline constexpr bool kHasDotProducts = false;

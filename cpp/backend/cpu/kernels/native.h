@@ -16,9 +16,12 @@
 //   Octets, LoadOctets    rows of eight 16-bit entries, two side by side if registers are that wide
 //   ZipLow, ZipHigh       interleave the first and the last halves of two such rows
 //
-// One that defines KVFFI_DOT_PRODUCTS also has:
+// One that defines KVFFI_INTEGER_DOT_PRODUCTS also has:
 //
 //   AddPairs              adds what MulPairs gives, in one instruction
+//
+// And one that defines KVFFI_BFLOAT_DOT_PRODUCTS:
+//
 //   AddBFloatPairs        the same for pairs of bfloat16, into float32
 //   RoundToBFloat         the nearest bfloat16
 #pragma once

@@ -20,7 +20,7 @@ extern const Kernels kKernels = {
     .expand = Expand,
     .rotate_keys = RotateKeys,
     .transpose = Transpose,
-#ifdef KVFFI_DOT_PRODUCTS
+#ifdef KVFFI_BFLOAT_DOT_PRODUCTS
     .pair_rows = PairRows,
     .round_to_bfloats = RoundToBFloats,
 #endif

@@ -15,7 +15,7 @@ struct Floats {
   KVFFI_INLINE static F32 Add(F32 sum, U32 a, U32 b) { return sum + F32(a) * F32(b); }
 };
 
-#ifdef KVFFI_DOT_PRODUCTS
+#ifdef KVFFI_BFLOAT_DOT_PRODUCTS
 struct BFloatPairs {
   static constexpr int64_t kDepth = 2;
   KVFFI_INLINE static F32 Add(F32 sum, U32 a, U32 b) { return AddBFloatPairs(sum, a, b); }

@@ -1,14 +1,11 @@
 // The primitives that ../native.h lists, for AVX-512 with BF16 and VNNI.
 #pragma once
 
-#define KVFFI_DOT_PRODUCTS
-#include "backend/cpu/kernels/isa/avx512.h"
+#define KVFFI_BFLOAT_DOT_PRODUCTS
+#include "backend/cpu/kernels/isa/avx512vnni.h"
 
 namespace kvffi::KVFFI_ISA {
 
-KVFFI_INLINE I32 AddPairs(I32 sum, I16 a, I16 b) {
-  return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
-}
 KVFFI_INLINE F32 AddBFloatPairs(F32 sum, U32 a, U32 b) {
   return F32(_mm512_dpbf16_ps(__m512(sum), __m512bh(a), __m512bh(b)));
 }
