@@ -8,13 +8,16 @@ PYTEST := -m pytest --numprocesses $(JOBS) --dist worksteal
 # All but the tests that run other programs: compilers, emulators, workers.
 SANITIZE_ARGS ?= -m "not slow" $(addprefix --ignore=tests/,cuda disco kernels)
 THREAD_TESTS := tests/cache tests/hand_off tests/stress
-TORCH_TESTS := tests/hugging_face tests/test_arrays.py tests/test_examples.py tests/test_docs.py -k "torch or hugging_face"
+TORCH_TESTS := tests/hugging_face tests/llm/test_files.py tests/test_arrays.py tests/test_examples.py \
+	tests/test_docs.py -k "torch or hugging_face"
 CLANG ?= clang++
 FUZZ_SECONDS ?= 600
 STRESS_SECONDS ?= 1200
 comma := ,
 
 export PATH := $(BIN):$(PATH)
+# pip compiles no Python here. What gets imported is compiled then, and kept.
+unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache

@@ -1,5 +1,7 @@
 #include "snapshot/header.h"
 
+#include <map>
+
 #include "snapshot/fields.h"
 
 namespace kvffi {
@@ -42,11 +44,11 @@ void AddTensors(const SnapshotHeader& header, const CacheConfig& config, Manifes
     }
   }
   // Wider elements first, so that every tensor is aligned.
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const Tensor& tensor) { return Describe(tensor.type).bits; });
-  for (Tensor& tensor : tensors) {
-    manifest.AddTensor(std::move(tensor.name), Describe(tensor.type).safetensors_name,
-                       std::move(tensor.shape));
+  std::multimap<int64_t, Tensor*, std::greater<>> by_width;
+  for (Tensor& tensor : tensors) by_width.emplace(Describe(tensor.type).bits, &tensor);
+  for (const auto& [bits, tensor] : by_width) {
+    manifest.AddTensor(std::move(tensor->name), Describe(tensor->type).safetensors_name,
+                       std::move(tensor->shape));
   }
 }
 

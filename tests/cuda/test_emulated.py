@@ -9,9 +9,10 @@ import pytest
 
 import emulation
 
-pytestmark = pytest.mark.skipif(
-    not shutil.which("g++"), reason="the emulator needs g++ 12 or later"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++ 12 or later"),
+]
 
 
 @pytest.fixture(scope="module")

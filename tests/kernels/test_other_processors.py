@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from native import CCACHE, CPP
+
 HERE = Path(__file__).parent
-CPP = HERE.parents[1] / "cpp"
-CCACHE = ["ccache"] if shutil.which("ccache") else []
+
+pytestmark = pytest.mark.slow
 
 
 def need(found, package):

@@ -122,7 +122,6 @@ def test_a_folder_at_odds_with_itself_is_the_model_that_transformers_loads(tmp_p
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("state", STATES)
 def test_logits_are_those_of_transformers_on_torch(tmp_path, state):
     torch = pytest.importorskip("torch")

@@ -198,7 +198,10 @@ def test_the_column_for_freed_windows_is_what_a_real_cache_holds(plan, memory):
         (LLAMA_8B | {"sliding_window": 4096}, 8192),
         (mlc("mistral", 1024, **LLAMA_8B), None),
         (mlc("mistral", **LLAMA_8B, sliding_window_size=-1), 8192),
-        (shape("llama4_text", 32, 32, 8, 4096, attention_chunk_size=768), 4 * 8192 - 3 * 1024),
+        (
+            shape("llama4_text", 32, 32, 8, 4096, attention_chunk_size=768),
+            4 * 8192 - 3 * (768 + 288),
+        ),
     ],
 )
 def test_only_windows_that_the_model_uses_are_freed(plan, fields, tokens):

@@ -23,6 +23,7 @@ def allocator(tmp_path_factory):
     return build(target, [HERE / "failing_allocator.cc"], "-O1", "-fPIC", "-shared")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", ["float16", "q8 in two groups", "freed windows", "retrieval"])
 def test_every_allocation_of_every_call(allocator, settings):
     done = subprocess.run(

@@ -51,7 +51,8 @@ std::vector<const Kernels*> Detect() {
 #endif
   usable.push_back(&portable::kKernels);
   std::erase(usable, nullptr);
-  if (usable.empty()) Fail(Error::kRuntime, "kvffi was built for another processor; build it again");
+  if (usable.empty())
+    Fail(Error::kRuntime, "kvffi was built for another processor; build it again");
   return usable;
 }
 
