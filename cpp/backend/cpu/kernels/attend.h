@@ -41,7 +41,7 @@ void Multiply(int count, const Pass& pass) {
   constexpr bool kKeys = kSide == Side::kKey;
   if constexpr (kHasWideProducts) {
     if (pass.block.converted)
-      return ForRows<kFloatRows>(count, [&]<int R>() { MultiplyWide<kSide, R>(pass); });
+      return ForRows<kWideRows>(count, [&]<int R>() { MultiplyWide<kSide, R>(pass); });
   }
   ForType(kKeys ? pass.block.format.k : pass.block.format.v, [&]<Dtype kType>() {
     if constexpr (IsQuantized(kType)) {
@@ -113,10 +113,15 @@ inline void Softmax(const Pass& pass, int count, float* keep) {
   }
 }
 
+KVFFI_INLINE int RowsAtOnce(const Block& block) {
+  if (kHasWideProducts && block.converted) return kWideRows;
+  if (IsQuantized(block.format.k) || IsQuantized(block.format.v)) return kIntRows;
+  return block.vllm != nullptr ? kVllmRows : kFloatRows;
+}
+
 // Calls use(pass, count) with the masked scores of each group of rows that sees part of the block.
 template <typename Use>
 KVFFI_INLINE void ForEachPass(const QueryRows& rows, const Block& block, Use use) {
-  const bool integers = IsQuantized(block.format.k) || IsQuantized(block.format.v);
   const int64_t start = block.tiles[0].index;
   const int64_t end = block.tiles[block.count - 1].index + 16;
   bool whole = rows.tree == nullptr || rows.tree->start >= end;
@@ -125,9 +130,7 @@ KVFFI_INLINE void ForEachPass(const QueryRows& rows, const Block& block, Use use
   alignas(kCacheLine) float scores[kMaxRows * kBlockTokens];
   float keep[kMaxRows];
   // Groups of even size: 8 rows run as 4 and 4, since 6 and 2 would leave units idle.
-  int64_t groups = CeilDiv(rows.count, integers                ? kIntRows
-                                       : block.vllm != nullptr ? kVllmRows
-                                                               : kFloatRows);
+  int64_t groups = CeilDiv(rows.count, RowsAtOnce(block));
   for (int64_t first = 0; groups > 0; --groups) {
     const auto count = static_cast<int>(CeilDiv(rows.count - first, groups));
     Pass pass{rows, block, first, block.count, scores, keep};

@@ -9,6 +9,9 @@ namespace kvffi::KVFFI_ISA {
 
 // Only where a row of a tile is one register are there enough of them.
 inline constexpr bool kHasWideProducts = kParts == 1;
+// Query rows times vectors of a matrix: 24 sums, which leave registers for the operands.
+inline constexpr int kWideRows = 6;
+inline constexpr int kWideVectors = 4;
 
 struct Floats {
   static constexpr int64_t kDepth = 1;  // rows of the matrix in a word
@@ -48,7 +51,7 @@ struct Matrix {
 template <typename Type, int R, int W>
 KVFFI_INLINE void AddWords(F32 (&sum)[R][W], const Matrix (&matrices)[W], int64_t count,
                            int64_t next_step, const void* x, int64_t x_stride) {
-  _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i) {
+  _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; ++i) {
     U32 words[W];
     KVFFI_UNROLL
     for (int w = 0; w < W; ++w) {
@@ -65,19 +68,18 @@ KVFFI_INLINE void AddWords(F32 (&sum)[R][W], const Matrix (&matrices)[W], int64_
   }
 }
 
-// Calls call<W>(first) over [0, count), two at a time.
-template <typename Call>
-KVFFI_INLINE void InTwos(int64_t count, Call call) {
-  int64_t first = 0;
-  for (; first + 2 <= count; first += 2) call.template operator()<2>(first);
-  if (first < count) call.template operator()<1>(first);
+// Calls call<W>(first) over [first, count), with W as large as fits.
+template <int W = kWideVectors, typename Call>
+KVFFI_INLINE void InGroups(int64_t count, Call call, int64_t first = 0) {
+  for (; first + W <= count; first += W) call.template operator()<W>(first);
+  if constexpr (W > 1) InGroups<W / 2>(count, call, first);
 }
 
 // `q` is the pass's first row, and `factor` what its scores are still to be multiplied by.
 template <typename Type, int R>
 [[gnu::noinline]] void WideScores(const Pass& pass, const void* q, float factor) {
   const int64_t words = pass.rows.k_dim / Type::kDepth;
-  InTwos(pass.tiles, [&]<int W>(int64_t t) __attribute__((always_inline)) {
+  InGroups(pass.tiles, [&]<int W>(int64_t t) __attribute__((always_inline)) {
     Matrix keys[W];
     for (int w = 0; w < W; ++w) keys[w] = {pass.block.tiles[t + w].k, pass.block.next_k[t + w]};
     F32 sum[R][W] = {};
@@ -96,7 +98,7 @@ template <typename Type, int R>
   const int64_t dim = pass.rows.v_dim;
   const int64_t next_step = pass.block.next_row_bytes * Type::kDepth;
   float* out = pass.rows.out + pass.first * dim;
-  InTwos(dim / 16, [&]<int W>(int64_t part) __attribute__((always_inline)) {
+  InGroups(dim / 16, [&]<int W>(int64_t part) __attribute__((always_inline)) {
     const auto at = [&](int i) { return out + i / W * dim + (part + i % W) * 16; };
     F32 sum[R][W] = {};
     for (int64_t t = 0; t < pass.tiles; ++t) {
