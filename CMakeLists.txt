@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.26)
 project(kvffi LANGUAGES CXX)
 
 option(KVFFI_WERROR "Treat compiler warnings as errors" OFF)
-option(KVFFI_NATIVE "Build only the best kernels that this processor runs" OFF)
+option(KVFFI_QUICK "Build only the best kernels that this processor runs, and hardly optimize the rest" OFF)
 option(KVFFI_UNITY "Compile the files of a folder together" ON)
 set(KVFFI_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if there is a compiler")
 set(KVFFI_SANITIZE "" CACHE STRING "Sanitizers to build with, as given to -fsanitize=")
@@ -67,12 +67,17 @@ endforeach()
 # Its functions have the same names as those for the CPU.
 set_source_files_properties(cpp/tvm/vllm/cuda.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
+if(KVFFI_QUICK)
+  target_compile_options(kvffi_glue PRIVATE -O0)
+  target_compile_options(kvffi PRIVATE -O1)
+endif()
+
 # Quantized bytes must not depend on whether the processor fuses multiplies and adds.
 set_source_files_properties(cpp/backend/cpu/quantize.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 # One kernel source, built for each instruction set and chosen at run time.
 function(kvffi_add_kernels isa)
-  if(KVFFI_NATIVE)
+  if(KVFFI_QUICK)
     list(TRANSFORM ARGN REPLACE "^-m(.*)" "&& __builtin_cpu_supports(\"\\1\")" OUTPUT_VARIABLE tests)
     list(JOIN tests " " tests)
     check_source_runs(CXX "int main() { return !(true ${tests}); }" runs_${isa})

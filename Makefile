@@ -72,7 +72,7 @@ build: .venv/.ready
 	cmake --install build/dev --prefix python/kvffi
 
 demo: .venv/.demo
-	KVFFI_CUDA=OFF $(call compile,demo,-DCMAKE_BUILD_TYPE=Release -DKVFFI_NATIVE=ON)
+	KVFFI_CUDA=OFF $(call compile,demo,-DCMAKE_BUILD_TYPE=Release -DKVFFI_QUICK=ON)
 	cmake --install build/demo --prefix python/kvffi
 	$(BIN)/kvffi generate "What is a KV cache in a language model? Answer briefly."
 
