@@ -138,4 +138,5 @@ if(KVFFI_SANITIZE MATCHES "fuzzer")
 endif()
 
 # No RPATH: libtvm_ffi is in the process already, wherever its package lies.
+set_target_properties(kvffi PROPERTIES SKIP_BUILD_RPATH ON)
 install(TARGETS kvffi LIBRARY DESTINATION lib)

@@ -64,7 +64,8 @@ with_bench() {
 [ "$(stat -c %s "$wheel")" -lt 60000000 ]
 CXX=false fresh --only-binary :all: "$wheel"
 main_job
-kvffi info
+kvffi info | grep -E "^cuda: +12"
+if readelf -d "$(kvffi info --library)" | grep PATH; then exit 1; fi
 if find venv -path '*/kvffi*' -name '*.so*' ! -name libkvffi.so | grep .; then exit 1; fi
 for extra in llm valkey disco transformers; do
   if "with_$extra" >message 2>&1; then exit 1; fi
@@ -85,5 +86,5 @@ done
 export KVFFI_CUDA=OFF
 fresh "$repository/dist/kvffi-$version.tar.gz" "apache-tvm==0.26.*"
 main_job
-fresh "kvffi @ git+file://$repository@$(git -C "$repository" rev-parse HEAD)" "apache-tvm==0.27.*"
+fresh "git+file://$repository@$(git -C "$repository" rev-parse HEAD)" "apache-tvm==0.27.*"
 main_job
