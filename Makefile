@@ -124,7 +124,7 @@ sanitize-memory: build
 	$(call under,address,libasan.so) $(SANITIZE_ARGS)
 
 sanitize-threads: build
-	$(call sanitized,thread,thread)
+	$(call sanitized,thread,thread,-DKVFFI_QUICK=ON)
 	$(call under,thread,libtsan.so) -m threads $(THREAD_TESTS)
 
 # Needs clang and its libFuzzer.

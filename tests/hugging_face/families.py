@@ -55,12 +55,22 @@ SPECIAL = {
         ],
     },
     "Dots1Config": {"n_shared_experts": 1},
+    "Dots3NoteAudioConfig": {"adapter_input_size": 64, "adapter_out_dim": 64},
     "Dots3NoteVisionConfig": {"adapter_in_dim": 64, "adapter_out_dim": 64},
     "Kolibri1_1Config": {
         "index_num_heads": 2,
-        "index_layers": [],
+        "index_layers": [1, 3],
         "kv_source_layers": [0, 1, 2, 3],
     },
+    "Lfm2MoeConfig": {"layer_types": ["conv", "full_attention"] * 2},
+    "Qwen4ExpTextConfig": {
+        "indexer_budget": 32,
+        "indexer_compress_ratio": 4,
+        "indexer_head_dim": 16,
+        "indexer_kv_heads": 1,
+        "indexer_n_heads": 4,
+    },
+    "ReformerConfig": {"axial_pos_embds": False},
     "SiglipVisionConfig": {"image_size": 32},
     "XmodConfig": {"default_language": "en_XX"},
 }

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 
+import kvffi
 from hugging_face.families import assert_same, generate, prompts, tiny
 from kvffi.transformers import attach
 
@@ -160,4 +161,18 @@ with kvffi.transformers.attach(model, store={str(tmp_path)!r}):
                 lambda *args, to=widths: to.append(args[2].shape[1])
             )
             assert_same(generate(model, inputs), expected)
+        assert widths[0] == computed
+
+
+def test_a_spill_gets_the_prefixes_with_their_salt(model):
+    expected, widths, memory = generate(model, PROMPT), [], kvffi.open_store("memory://")
+    with attach(model, salt="mine") as attached:
+        prefixes = kvffi.PrefixStore(attached.cache, memory, spill=True)
+        generate(model, PROMPT)
+        assert prefixes.flush()
+    model.model.norm.register_forward_hook(lambda *args: widths.append(args[2].shape[1]))
+    for salt, computed in [("mine", 70 - 64), ("yours", 70)]:
+        with attach(model, salt=salt, store=memory):
+            widths.clear()
+            assert_same(generate(model, PROMPT), expected)
         assert widths[0] == computed
