@@ -78,6 +78,9 @@ def write_tiny(folder: Path, noise=0.0) -> Path:
     for name, shape in shapes.items():
         values = rng.normal(size=shape) + noise * other.normal(size=shape)
         values = 1 + 0.2 * values if len(shape) == 1 else 1.3 * values / shape[1] ** 0.5
+        # Rounded here, since releases of ml_dtypes differ in how they round float64.
+        fraction, exponent = np.frexp(values)
+        values = np.ldexp(np.rint(fraction * 256), exponent - 8)
         weights[f"{name}.weight"] = values.astype(ml_dtypes.bfloat16)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(weights, folder / "model.safetensors")
