@@ -32,8 +32,7 @@ target_compile_options(kvffi_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;$<$<BOOL:${KVFFI_WERROR}>:-Werror>>")
 set(kernel_optimization -O3)
 if(KVFFI_SANITIZE)
-  # At -O1 alone, GCC would not fuse multiplies and adds, and last bits would change.
-  set(kernel_optimization -O1 $<$<CXX_COMPILER_ID:GNU>:-fexpensive-optimizations>)
+  set(kernel_optimization -O1)
   target_compile_options(kvffi_options INTERFACE
     "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${KVFFI_SANITIZE};-fno-sanitize-recover=all;-g1>")
   target_link_options(kvffi_options INTERFACE "-fsanitize=${KVFFI_SANITIZE}")
