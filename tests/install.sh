@@ -2,6 +2,10 @@
 # Installs kvffi in each way that a user can, in clean environments outside the checkout, and runs
 # it there. `make test-installs` first builds what this takes from dist/. The git URL is of HEAD.
 set -euo pipefail
+if ! command -v valkey-server redis-server >/dev/null; then
+  echo "The valkey extra is tried on a real server: install valkey-server or redis-server." >&2
+  exit 1
+fi
 repository=$(git rev-parse --show-toplevel)
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' "$repository/pyproject.toml")
 wheel=$(echo "$repository/dist/kvffi-$version"-*.whl)
@@ -68,8 +72,10 @@ kvffi info | grep -E "^cuda: +12"
 if readelf -d "$(kvffi info --library)" | grep PATH; then exit 1; fi
 if find venv -path '*/kvffi*' -name '*.so*' ! -name libkvffi.so | grep .; then exit 1; fi
 for extra in llm valkey disco transformers; do
-  if "with_$extra" >message 2>&1; then exit 1; fi
-  grep -F "pip install \"kvffi[$extra]\"" message
+  if "with_$extra" >message 2>&1 || ! grep -F "pip install \"kvffi[$extra]\"" message; then
+    cat message
+    exit 1
+  fi
 done
 
 CXX=false fresh --only-binary :all: "$wheel" "apache-tvm==0.26.*"
