@@ -88,6 +88,12 @@ for extra in llm valkey disco transformers bench; do
   "with_$extra"
 done
 
+# The wheel has another compiler and C++ library than `make build`, so it runs the tests too.
+fresh "$wheel[llm,valkey,disco]" "pip>=25.1"
+pip install --quiet --group "$repository/pyproject.toml:test"
+git clone --quiet "$repository" clone
+(cd clone && env -u KVFFI_DEVICE python -m pytest --quiet --numprocesses auto -m "not slow")
+
 # The wheel was built from this sdist with CUDA, so these two need not wait for nvcc.
 export KVFFI_CUDA=OFF
 fresh "$repository/dist/kvffi-$version.tar.gz" "apache-tvm==0.26.*"
