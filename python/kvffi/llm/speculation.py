@@ -114,22 +114,18 @@ class Speculator:
         nodes = [tokens[-1], *(draft.token for draft in drafts)]
         parents = [-1, *(draft.parent for draft in drafts)]
         is_chain = parents == list(range(-1, len(drafts)))
-        try:
-            slots = self._store(drafts)
-            logits = model.score(sequence, nodes, None if is_chain else parents)
-            drawn_from, storage, _ = self._workspace
-            table["gather_probs"](storage, np.array(slots, np.int32), drawn_from)
-            leaf, following = table["verify_drafts"](
-                np.stack([sampler.probabilities(row) for row in logits]),
-                drawn_from,
-                Shape(tuple(nodes)),
-                Shape(tuple(parents)),
-                sampler.random.random(len(nodes), np.float32),
-            )
-            self.manager.free_slots(slots)
-        except BaseException:
-            self.manager.clear()  # Ctrl-C can come between taking slots and noting which
-            raise
+        slots = self._store(drafts)
+        logits = model.score(sequence, nodes, None if is_chain else parents)
+        drawn_from, storage, _ = self._workspace
+        table["gather_probs"](storage, np.array(slots, np.int32), drawn_from)
+        leaf, following = table["verify_drafts"](
+            np.stack([sampler.probabilities(row) for row in logits]),
+            drawn_from,
+            Shape(tuple(nodes)),
+            Shape(tuple(parents)),
+            sampler.random.random(len(nodes), np.float32),
+        )
+        self.manager.free_slots(slots)
         if not is_chain:
             model.cache.commit([sequence], [leaf])
         elif leaf < len(drafts):
@@ -147,5 +143,6 @@ class Speculator:
 
     def finish(self) -> None:
         """End a generation."""
+        self.manager.clear()  # an interrupted step leaves its slots taken
         self._drafter.finish()
         self._backoff = Backoff(self._length)
