@@ -118,10 +118,9 @@ template <int R>
 struct ScaledQueries {
   static constexpr int64_t kStride = kMaxDim + 32;  // padded against cache aliasing
 
-  KVFFI_INLINE void Prepare(const Pass& pass, const QuantRecord& keys) {
-    const int64_t dim = pass.rows.k_dim;
-    const float* q = pass.rows.q + pass.first * dim;
-    const int16_t* q_int = pass.rows.q_int + pass.first * dim;
+  // `q`, `q_int` and `own` start at the first of the R rows.
+  KVFFI_INLINE void Prepare(int64_t dim, const float* q, const int16_t* q_int, const QueryUnit* own,
+                            const QuantRecord& keys) {
     // A last step of 32 may run 16 past the end; all three arrays go on at least that far.
     for (int64_t d = 0; d < dim; d += 2 * int64_t{kLanes}) {
       const I16 scales = LoadAs<I16>(keys.scales + d);
@@ -130,33 +129,35 @@ struct ScaledQueries {
         StoreAs(scaled[r] + d, MulQ15(LoadAs<I16>(q_int + r * dim + d), scales));
       }
     }
+    KVFFI_UNROLL
     for (int r = 0; r < R; ++r) {
-      const QueryUnit own = pass.rows.q_unit[pass.first + r];
-      unit[r] = own.unit * 0x1p15F;
-      if (keys.scales[own.peak] < kLeastPeakScale) [[unlikely]]
-        RoundProducts(r, q + r * dim, dim, keys);
+      unit[r] = own[r].unit * 0x1p15F;
+      if (keys.scales[own[r].peak] < kLeastPeakScale) [[unlikely]]
+        unit[r] = RoundProducts(q + r * dim, keys.scales, dim, scaled[r]);
     }
     Vec sums[R] = {};
-    for (int64_t d = 0; d < dim; d += 16) {
+    _Pragma("GCC unroll 2") for (int64_t d = 0; d < dim; d += 16) {
       const Vec offsets = Load(keys.offsets + d);
       KVFFI_UNROLL
       for (int r = 0; r < R; ++r) sums[r] = sums[r] + offsets * Load(q + r * dim + d);
     }
+    F32 totals[R];
     KVFFI_UNROLL
-    for (int r = 0; r < R; ++r) base[r] = SumOf(sums[r]) * keys.units->offset;
+    for (int r = 0; r < R; ++r) totals[r] = AddParts(sums[r]);
+    StoreAs(base, SumsOf(totals) * keys.units->offset);
   }
 
   // Both factors were rounded against their own largest channel. Where the query's is narrow in
   // the keys, all products may be small, so they are rounded against the largest product instead.
   static constexpr int16_t kLeastPeakScale = 4096;
-  KVFFI_INLINE void RoundProducts(int r, const float* q, int64_t dim, const QuantRecord& keys) {
-    unit[r] =
-        RoundRow(dim, [&](int64_t d) { return Load(q + d) * Load(keys.scales + d); }, scaled[r]);
+  [[gnu::noinline]] static float RoundProducts(const float* q, const int16_t* scales, int64_t dim,
+                                               int16_t* target) {
+    return RoundRow(dim, [&](int64_t d) { return Load(q + d) * Load(scales + d); }, target);
   }
 
   alignas(kCacheLine) int16_t scaled[R][kStride];
+  float base[kLanes];
   float unit[R];  // of `scaled`, but for the keys' own
-  float base[R];
 };
 
 template <Dtype kType, int R>
@@ -164,11 +165,14 @@ template <Dtype kType, int R>
   using Sums = IntSums<kType, R>;
   const int64_t dim = pass.rows.k_dim;
   const int64_t record_bytes = RecordBytes(kType, Side::kKey, dim);
+  const float* q = pass.rows.q + pass.first * dim;
+  const int16_t* q_int = pass.rows.q_int + pass.first * dim;
+  const QueryUnit* q_unit = pass.rows.q_unit + pass.first;
   ScaledQueries<R> queries;
   for (int64_t t = 0; t < pass.tiles; ++t) {
     const QuantRecord keys(pass.block.tiles[t].k, kType, Side::kKey, dim);
     const std::byte* next = pass.block.next_k[t];
-    queries.Prepare(pass, keys);
+    queries.Prepare(dim, q, q_int, q_unit, keys);
     Sums sums;
     KVFFI_NO_UNROLL
     for (int64_t d = 0; d < dim; d += 16) {
@@ -219,10 +223,10 @@ struct RoundedWeights {
         }
       }
     }
+    StoreAs(base, SumsOf(offset_sums));
     float factors[R];
     KVFFI_UNROLL
     for (int r = 0; r < R; ++r) {
-      base[r] = SumOf(offset_sums[r]);
       unit[r] = Greater(MaxOf(largest[r]), 1e-30F) * (1 / kInt16Max);
       factors[r] = 1 / unit[r];
     }
@@ -237,8 +241,8 @@ struct RoundedWeights {
   }
 
   alignas(kCacheLine) int16_t rounded[kBlockTiles][R][16];
+  float base[kLanes];
   float unit[R];
-  float base[R];
 };
 
 template <Dtype kType, int R>

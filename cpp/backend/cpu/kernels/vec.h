@@ -60,15 +60,40 @@ KVFFI_INLINE float MaxOf(F32 x) {
   return Fold(x, [](F32 a, F32 b) { return Max(a, b); });
 }
 
-KVFFI_INLINE float SumOf(Vec a) {
+KVFFI_INLINE F32 AddParts(Vec a) {
   KVFFI_UNROLL
   for (int64_t i = 1; i < kParts; ++i) a.part[0] += a.part[i];
-  return SumOf(a.part[0]);
+  return a.part[0];
 }
+KVFFI_INLINE float SumOf(Vec a) { return SumOf(AddParts(a)); }
 KVFFI_INLINE float MaxOf(Vec a) {
   KVFFI_UNROLL
   for (int64_t i = 1; i < kParts; ++i) a.part[0] = Max(a.part[0], a.part[i]);
   return MaxOf(a.part[0]);
+}
+
+// Sums each run of kRun neighbouring lanes of `x`, in order.
+template <int kRun>
+KVFFI_INLINE F32 FoldRuns(const F32* x) {
+  if constexpr (kRun == 1) {
+    return x[0];
+  } else {
+    return AddNeighbours(FoldRuns<kRun / 2>(x), FoldRuns<kRun / 2>(x + kRun / 2));
+  }
+}
+
+// The sum of each vector, in the first lanes: fewer shuffles than SumOf takes for each.
+template <int kCount>
+KVFFI_INLINE F32 SumsOf(const F32 (&vectors)[kCount]) {
+  constexpr int kPadded = kCount <= 2 ? kCount : kCount <= 4 ? 4 : 8;
+  static_assert(kCount <= kPadded && kPadded <= kLanes);
+  F32 padded[kPadded];
+  KVFFI_UNROLL
+  for (int i = 0; i < kPadded; ++i) padded[i] = vectors[Lesser(i, kCount - 1)];
+  F32 sums = FoldRuns<kPadded>(padded);
+  KVFFI_UNROLL
+  for (int run = kPadded; run < kLanes; run *= 2) sums = AddNeighbours(sums, sums);
+  return sums;
 }
 
 template <Dtype kType>

@@ -10,16 +10,6 @@ namespace kvffi::KVFFI_ISA {
 
 inline constexpr int kVllmRows = Lesser(4, kFloatRows);
 
-// Sums each run of kRun neighbouring lanes of `x`, in order.
-template <int kRun>
-KVFFI_INLINE F32 FoldRuns(const F32* x) {
-  if constexpr (kRun == 1) {
-    return x[0];
-  } else {
-    return AddNeighbours(FoldRuns<kRun / 2>(x), FoldRuns<kRun / 2>(x + kRun / 2));
-  }
-}
-
 // Part `part` of 16 entries, of which 8 lie at `low` and 8 at `high`.
 template <Dtype kType>
 KVFFI_INLINE F32 LoadSplit(const std::byte* low, const std::byte* high, int64_t part) {
