@@ -47,6 +47,17 @@ struct Matrix {
   const std::byte* next;
 };
 
+// The part of each of the next block's records that a pass prefetches. Were it all left to the
+// first pass, that would wait for memory, and the others leave it idle.
+struct PrefetchShare {
+  KVFFI_INLINE PrefetchShare(const Pass& pass, int64_t rows, int64_t dim, int64_t depth)
+      : start(pass.block.next_row_bytes * dim * pass.first / pass.rows.count),
+        step(CeilDiv(pass.block.next_row_bytes * depth * rows, pass.rows.count)) {}
+
+  int64_t start;
+  int64_t step;  // for each row of words
+};
+
 // sum[r][w] += x[r][i] * matrices[w][i], over `count` rows of words.
 template <typename Type, int R, int W>
 KVFFI_INLINE void AddWords(F32 (&sum)[R][W], const Matrix (&matrices)[W], int64_t count,
@@ -79,11 +90,13 @@ KVFFI_INLINE void InGroups(int64_t count, Call call, int64_t first = 0) {
 template <typename Type, int R>
 [[gnu::noinline]] void WideScores(const Pass& pass, const void* q, float factor) {
   const int64_t words = pass.rows.k_dim / Type::kDepth;
+  const PrefetchShare share(pass, R, pass.rows.k_dim, Type::kDepth);
   InGroups(pass.tiles, [&]<int W>(int64_t t) __attribute__((always_inline)) {
     Matrix keys[W];
-    for (int w = 0; w < W; ++w) keys[w] = {pass.block.tiles[t + w].k, pass.block.next_k[t + w]};
+    for (int w = 0; w < W; ++w)
+      keys[w] = {pass.block.tiles[t + w].k, pass.block.next_k[t + w] + share.start};
     F32 sum[R][W] = {};
-    AddWords<Type>(sum, keys, words, pass.block.next_row_bytes * Type::kDepth, q, words);
+    AddWords<Type>(sum, keys, words, share.step, q, words);
     KVFFI_UNROLL
     for (int i = 0; i < R * W; ++i) {
       StoreAs(pass.scores + i / W * kBlockTokens + (t + i % W) * 16, sum[i / W][i % W] * factor);
@@ -96,7 +109,7 @@ template <typename Type, int R>
 [[gnu::noinline]] void WideValues(const Pass& pass, const void* weights) {
   constexpr int64_t kWords = 16 / Type::kDepth;  // rows of words for 16 channels of a tile
   const int64_t dim = pass.rows.v_dim;
-  const int64_t next_step = pass.block.next_row_bytes * Type::kDepth;
+  const PrefetchShare share(pass, R, dim, Type::kDepth);
   float* out = pass.rows.out + pass.first * dim;
   InGroups(dim / 16, [&]<int W>(int64_t part) __attribute__((always_inline)) {
     const auto at = [&](int i) { return out + i / W * dim + (part + i % W) * 16; };
@@ -105,8 +118,8 @@ template <typename Type, int R>
       Matrix values[W];
       for (int w = 0; w < W; ++w)
         values[w] = {pass.block.tiles[t].v + (part + w) * kWords * kCacheLine,
-                     pass.block.next_v[t] + (part + w) * kWords * next_step};
-      AddWords<Type>(sum, values, kWords, next_step,
+                     pass.block.next_v[t] + share.start + (part + w) * kWords * share.step};
+      AddWords<Type>(sum, values, kWords, share.step,
                      static_cast<const std::byte*>(weights) + t * kWords * 4,
                      kBlockTokens / Type::kDepth);
     }
