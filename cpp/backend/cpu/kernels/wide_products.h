@@ -58,23 +58,26 @@ struct PrefetchShare {
   int64_t step;  // for each row of words
 };
 
-// sum[r][w] += x[r][i] * matrices[w][i], over `count` rows of words.
+// sum[r][w] += x[r][i] * matrices[w][i], over `count` rows of words, a multiple of 4.
 template <typename Type, int R, int W>
 KVFFI_INLINE void AddWords(F32 (&sum)[R][W], const Matrix (&matrices)[W], int64_t count,
                            int64_t next_step, const void* x, int64_t x_stride) {
-  _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; ++i) {
-    U32 words[W];
+  KVFFI_NO_UNROLL
+  for (int64_t first = 0; first < count; first += 4) {
     KVFFI_UNROLL
-    for (int w = 0; w < W; ++w) {
-      words[w] = LoadAs<U32>(matrices[w].words + i * kCacheLine);
-      Prefetch(matrices[w].next + i * next_step);
-    }
-    KVFFI_UNROLL
-    for (int r = 0; r < R; ++r) {
-      const U32 own =
-          LoadAs<uint32_t>(static_cast<const std::byte*>(x) + (r * x_stride + i) * 4) + U32{};
+    for (int j = 0; j < 4; ++j) {
+      const int64_t i = first + j;
+      if (j < W) Prefetch(matrices[j].next + first * next_step);
+      U32 words[W];
       KVFFI_UNROLL
-      for (int w = 0; w < W; ++w) sum[r][w] = Type::Add(sum[r][w], words[w], own);
+      for (int w = 0; w < W; ++w) words[w] = LoadAs<U32>(matrices[w].words + i * kCacheLine);
+      KVFFI_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const U32 own =
+            LoadAs<uint32_t>(static_cast<const std::byte*>(x) + (r * x_stride + i) * 4) + U32{};
+        KVFFI_UNROLL
+        for (int w = 0; w < W; ++w) sum[r][w] = Type::Add(sum[r][w], words[w], own);
+      }
     }
   }
 }
