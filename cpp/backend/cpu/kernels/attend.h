@@ -8,7 +8,7 @@
 
 namespace kvffi::KVFFI_ISA {
 
-inline constexpr int kMaxRows = Greater(kFloatRows, kIntRows);
+inline constexpr int kMaxRows = Greater(kWideRows, Greater(kFloatRows, kIntRows));
 
 // Calls `call` with `count`, which is at most R, as a template argument.
 template <int R, typename Call>
