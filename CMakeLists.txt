@@ -95,6 +95,10 @@ endfunction()
 
 include(CheckSourceRuns)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # A quick build has just one set, which must not depend on Linux's permission.
+  if(NOT KVFFI_QUICK)
+    kvffi_add_kernels(amx -mavx512f -mavx512bw -mavx512dq -mavx512vnni -mfma -mf16c)
+  endif()
   kvffi_add_kernels(avx512bf16 -mavx512f -mavx512bw -mavx512bf16 -mavx512vnni -mfma -mf16c)
   kvffi_add_kernels(avx512vnni -mavx512f -mavx512bw -mavx512vnni -mfma -mf16c)
   kvffi_add_kernels(avx512 -mavx512f -mavx512bw -mfma -mf16c)

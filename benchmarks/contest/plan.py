@@ -16,7 +16,7 @@ class Contender(NamedTuple):
 
     @property
     def in_bfloat16(self) -> bool:
-        """Whether it may round the operands of both products to bfloat16, for twice the peak."""
+        """Whether it may round the operands of both products to bfloat16, for a higher peak."""
         return "bfloat16" in self.arguments
 
     @property

@@ -6,6 +6,10 @@
 #ifdef __AVX512BF16__
 #include <immintrin.h>
 #endif
+#ifdef __AMX_BF16__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 namespace {
 
@@ -51,6 +55,31 @@ int64_t Repeat(int64_t threads, Step step) {
   return threads * kRounds * kChains * (kVectorBytes / 4);
 }
 
+#ifdef __AMX_BF16__
+// Returns the number of floating-point operations, or 0 if Linux does not permit AMX.
+int64_t MultiplyMatrices(int64_t threads) {
+  constexpr int64_t kRounds = 400'000;
+  if (syscall(SYS_arch_prctl, 0x1023, 18) != 0) return 0;
+  OnThreads(threads, [](int64_t) {
+    // Palette 1, with six registers of 16 rows of 64 bytes.
+    static constexpr struct {
+      uint8_t palette[16] = {1};
+      uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64};
+      uint8_t rows[16] = {16, 16, 16, 16, 16, 16};
+    } kShapes;
+    _tile_loadconfig(&kShapes);
+    for (int64_t round = 0; round < kRounds; ++round) {
+      _tile_dpbf16ps(0, 4, 5);
+      _tile_dpbf16ps(1, 4, 5);
+      _tile_dpbf16ps(2, 4, 5);
+      _tile_dpbf16ps(3, 4, 5);
+    }
+    _tile_release();
+  });
+  return threads * kRounds * 4 * (2 * 16 * 16 * 32);
+}
+#endif
+
 }  // namespace
 
 // Each thread reads its share as several streams, which keeps more loads in flight than one does.
@@ -71,6 +100,9 @@ extern "C" int64_t ReadBytes(int64_t threads, const Words* data, int64_t bytes) 
 
 // Returns the number of floating-point operations.
 extern "C" int64_t MultiplyAndAdd(int64_t threads, [[maybe_unused]] int in_bfloat16) {
+#ifdef __AMX_BF16__
+  if (const int64_t done = in_bfloat16 != 0 ? MultiplyMatrices(threads) : 0) return done;
+#endif
 #ifdef __AVX512BF16__
   if (in_bfloat16 != 0) {
     return 4 * Repeat(threads, [](Floats sum, Floats x) {

@@ -14,6 +14,7 @@ from reference import (
     normal,
     poison,
     random_kv,
+    relative_error,
     rotate,
     stored,
     wide,
@@ -65,6 +66,30 @@ def test_large_logits(isa, rng, logit):
     cache.add_sequence(0)
     with cache.forward([0], [300]):
         assert_close(cache.attention(0, q, k, v), attention(q, k, v))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("scale", [-0.2, 0, 1e12])
+def test_any_scale(isa, rng, dtype, scale):
+    cache = make_cache(num_layers=1, dtype=dtype)
+    q, (k, v) = normal(rng, (150, 4, 32), dtype), normal(rng, (2, 150, 2, 32), dtype)
+    cache.add_sequence(0)
+    with cache.forward([0], [150]):
+        out = cache.attention(0, q, k, v, scale=scale)
+    assert_close(out, attention(q, k, v, scale=scale), dtype)
+
+
+@pytest.mark.parametrize("outlier", [1, 30])
+def test_float16_prefill_loses_only_the_rounding_of_its_output(isa, rng, outlier):
+    cache = make_cache(num_layers=1, num_qo_heads=1, num_kv_heads=1, head_dim=128)
+    q, k, v = normal(rng, (3, 400, 1, 128))
+    q[..., 5] *= outlier
+    k[..., 5] *= outlier
+    cache.add_sequence(0)
+    with cache.forward([0], [400]):
+        out = cache.attention(0, q, k, v)
+    want = attention(q, k, v)
+    assert relative_error(out, want) < 1.1 * relative_error(want.astype(np.float16), want)
 
 
 @pytest.mark.parametrize("stored_as", ["float32", "bfloat16", ("float32", "bfloat16")])

@@ -2,6 +2,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tvm
@@ -113,6 +114,14 @@ except ValueError as error:
     print(error)
 """
     assert variable in run_python(code, **{variable: "lots"})
+
+
+def test_slow_bfloat16_dot_products_are_not_preferred():
+    usable = _ffi.get("kvffi.build_info")()["usable_isas"].split()
+    if not {"avx512bf16", "avx512vnni"} <= set(usable):
+        pytest.skip("needs a processor with AVX-512 BF16")
+    preferred = usable.index("avx512bf16") < usable.index("avx512vnni")
+    assert preferred == ("GenuineIntel" not in Path("/proc/cpuinfo").read_text())
 
 
 def test_a_takeover_is_logged_and_its_cache_listed(caplog):

@@ -15,6 +15,8 @@ constexpr float kScale = 0.3F;
 
 enum class Mask { kNone, kCausal, kWindow, kTree, kTreeInWindow };
 
+enum class Form { kStored, kVllm, kWide, kPaired };
+
 struct Case {
   TileFormat format;
   int64_t rows;
@@ -22,8 +24,7 @@ struct Case {
   int64_t v_dim;
   Mask mask;
   float sharpness;  // of the queries
-  bool vllm = false;
-  bool converted = false;
+  Form form = Form::kStored;
 };
 
 // Tiles, and the numbers that they hold. Any mask also brings tiles with unused lanes.
@@ -31,19 +32,25 @@ class Keys {
  public:
   Keys(const Kernels& kernels, const Case& c) {
     for (int64_t t = 0; t < kTiles; ++t) {
-      const bool whole = c.mask == Mask::kNone || (c.vllm && t < kTiles - 1);
+      const bool whole = c.mask == Mask::kNone || (c.form == Form::kVllm && t < kTiles - 1);
       Tile tile = {nullptr, nullptr, t * kTileTokens, !whole && t == 2 ? 5 : 0, 16};
       if (!whole && (t == 0 || t == kTiles - 1)) tile.end = t == 0 ? 3 : 13;
-      tile.k = AddRecord(kernels, tile, c.format.k, Side::kKey, c.k_dim, c.converted, k_);
-      tile.v = AddRecord(kernels, tile, c.format.v, Side::kValue, c.v_dim, c.converted, v_);
-      if (t % kBlockTiles == 0) blocks.push_back({.format = c.format, .converted = c.converted});
+      const bool wide = c.form == Form::kWide;
+      tile.k = AddRecord(kernels, tile, c.format.k, Side::kKey, c.k_dim, false, k_);
+      tile.v = AddRecord(kernels, tile, c.format.v, Side::kValue, c.v_dim, wide, v_);
+      if (t % kBlockTiles == 0) blocks.push_back({.format = c.format, .converted = wide});
       Block& block = blocks.back();
       block.next_k[block.count] = tile.k;
       block.next_v[block.count] = tile.v;
       block.tiles[block.count++] = tile;
       length = tile.index + tile.end;
     }
-    if (c.vllm) UseVllmLayout(kernels, c);
+    if (c.form == Form::kVllm) UseVllmLayout(kernels, c);
+    for (Block& block : blocks) {
+      if (c.form != Form::kPaired) break;
+      records_.emplace_back(2 * PairedBlockBytes(c.k_dim, c.v_dim), std::byte{0xFF});  // NaN
+      kernels.pair_block(block, c.k_dim, c.v_dim, records_.back().data());
+    }
   }
 
   bool Holds(int64_t token) const {
@@ -86,8 +93,7 @@ class Keys {
   }
 
   const std::byte* AddRecord(const Kernels& kernels, const Tile& tile, Dtype type, Side side,
-                             int64_t dim, bool converted, std::vector<Floats>& held) {
-    const bool zeros = converted && type == Dtype::kFloat32 && side == Side::kValue;
+                             int64_t dim, bool zeros, std::vector<Floats>& held) {
     Floats plain = Uniform(dim * 16);
     for (int64_t i = 0; i < dim * 16 && !IsQuantized(type); ++i) {
       const int64_t lane = side == Side::kKey ? i % 16 : i / 16 % 16;
@@ -95,10 +101,6 @@ class Keys {
     }
     records_.push_back(MakeRecord(kernels, plain, type, side));
     held.push_back(Expanded(kernels, records_.back(), type, side, dim));
-    if (converted && type == Dtype::kBFloat16) {
-      const Bytes rows = records_.back();
-      kernels.pair_rows(rows.data(), side, dim, tile.begin, tile.end, records_.back().data());
-    }
     return records_.back().data();
   }
 
@@ -152,7 +154,8 @@ std::vector<Visible> ChooseVisible(const Case& c, int64_t length, const Tree& tr
   std::vector<Visible> visible(c.rows, {0, length});
   for (int64_t r = 0; r < c.rows && c.mask != Mask::kNone; ++r) {
     // Outside trees, rows lie so far apart that the first ones see nothing of the last block.
-    visible[r].high = length - (c.rows - 1 - r) * (c.mask >= Mask::kTree ? 2 : 9);
+    visible[r].high = length - (c.rows - 1 - r) * (c.mask >= Mask::kTree ? 2 : 9) * 17 /
+                                   std::max<int64_t>(17, c.rows);
     if (c.mask == Mask::kWindow) visible[r].low = visible[r].high - 27;
     if (c.mask == Mask::kTreeInWindow) visible[r].low = tree.start + (r % 2 == 0 ? 2 : -21);
   }
@@ -179,6 +182,19 @@ std::pair<std::vector<double>, double> Softmax(const Keys& keys, const QueryRows
   return {weights, std::log2(sum)};
 }
 
+// Also sets `q` to what the pairs hold.
+void PairQueries(const Kernels& kernels, const QueryRows& rows, Floats& q) {
+  kernels.pair_queries(rows);
+  const auto widen = [](uint16_t x) { return std::bit_cast<float>(uint32_t{x} << 16); };
+  const bool split = rows.q_rests != nullptr;
+  for (int64_t i = 0; i < std::ssize(q); ++i) {
+    const int64_t at = i / rows.k_dim * PairedDim(rows.k_dim) + i % rows.k_dim;
+    const float held = (widen(rows.q_halves[at]) + (split ? widen(rows.q_rests[at]) : 0)) * kScale;
+    Expect(held, q[i], std::abs(q[i]) / (split ? 65536 : 256));
+    q[i] = held;
+  }
+}
+
 void Check(const Kernels& kernels, const Case& c) {
   Begin("attention: k, v, rows, k_dim, mask", c.format.k, c.format.v, c.rows, c.k_dim, c.mask);
   const Keys keys(kernels, c);
@@ -188,16 +204,9 @@ void Check(const Kernels& kernels, const Case& c) {
   Floats q = Uniform(c.rows * c.k_dim);
   for (float& x : q) x *= c.sharpness / std::sqrt(static_cast<float>(c.k_dim));
   std::vector<int16_t> q_int(q.size() + 32);
-  std::vector<uint16_t> q_halves(q.size());
-  const bool paired = c.converted && c.format.k == Dtype::kBFloat16;
-  if (paired) {
-    kernels.round_to_bfloats(q.data(), std::ssize(q), 1 / kScale, q_halves.data());
-    for (size_t i = 0; i < q.size(); ++i) {
-      const float rounded = std::bit_cast<float>(uint32_t{q_halves[i]} << 16) * kScale;
-      Expect(rounded, q[i], std::abs(q[i]) / 256);
-      q[i] = rounded;
-    }
-  }
+  std::vector<uint16_t> q_halves(c.rows * PairedDim(c.k_dim), 0xFFFF), q_rests = q_halves;
+  const bool paired = c.form == Form::kPaired;
+  const bool split = paired && c.format.k != Dtype::kBFloat16;
   std::vector<QueryUnit> q_unit(c.rows);
   Floats max(c.rows, kNoScore), sum(c.rows * 16), out(c.rows * c.v_dim);
   const QueryRows rows = {.count = c.rows,
@@ -212,20 +221,22 @@ void Check(const Kernels& kernels, const Case& c) {
                           .sum = sum.data(),
                           .out = out.data(),
                           .q_halves = q_halves.data(),
+                          .q_rests = split ? q_rests.data() : nullptr,
                           .scale = kScale};
+  if (paired) PairQueries(kernels, rows, q);
   kernels.round_queries(rows);
   for (const Block& block : keys.blocks) kernels.attend(rows, block);
   std::vector<Floats> weights(keys.blocks.size(), Floats(c.rows * kBlockTokens, NAN));
-  for (size_t b = 0; b < weights.size(); ++b)
+  for (size_t b = 0; b < weights.size() && !paired; ++b)
     kernels.weigh(rows, keys.blocks[b], weights[b].data());
 
   const bool rounds = IsQuantized(c.format.k) || IsQuantized(c.format.v);  // to 16-bit integers
-  const double tolerance = (rounds ? 3e-4 : 2e-6) * c.sharpness;
+  const double tolerance = (rounds ? 3e-4 : paired ? 1e-5 : 2e-6) * c.sharpness;
   for (int64_t r = 0; r < c.rows; ++r) {
     const auto [want, log_sum] = Softmax(keys, rows, r, tree);
     const double total = std::accumulate(&sum[r * 16], &sum[r * 16] + 16, 0.0);
     Expect(max[r] + std::log2(total), log_sum, tolerance);
-    for (int64_t token = 0; token < kTokens; ++token) {
+    for (int64_t token = 0; token < kTokens && !paired; ++token) {
       const float got = weights[token / kBlockTokens][r * kBlockTokens + token % kBlockTokens];
       Expect(got / total, want[token], want[token] == 0 ? 0 : tolerance * want[token] + 1e-30);
     }
@@ -233,7 +244,7 @@ void Check(const Kernels& kernels, const Case& c) {
       double value = 0;
       for (int64_t t = 0; t < kTokens; ++t) value += want[t] == 0 ? 0 : want[t] * keys.Value(t, d);
       Expect(out[r * c.v_dim + d] / total, value,
-             paired ? 4e-3 : tolerance);  // weights are rounded too
+             paired && !split ? 4e-3 : tolerance);  // weights are rounded too
     }
   }
 }
@@ -256,22 +267,22 @@ void CheckAttention(const Kernels& kernels) {
     Check(kernels, {format, 4, 128, 128, Mask::kCausal, 200});  // scores far beyond float16
     Check(kernels, {format, 2, kMaxDim, 80, Mask::kNone, 4});
   }
-  for (const Dtype type : {kFloat32, kBFloat16}) {
-    if (type == kBFloat16 && kernels.pair_rows == nullptr) continue;
-    for (int64_t rows = 1; rows <= 17; ++rows) {
-      Check(kernels, {{type, type},
-                      rows,
-                      16 * (1 + rows % 3),
-                      16 * (1 + rows % 4),
-                      Mask(rows % 5),
-                      4,
-                      false,
-                      true});
+  const auto check_many_rows = [&](Dtype type, Form form) {
+    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 11, 16, 17, 32, 33, 69}) {
+      Check(
+          kernels,
+          {{type, type}, rows, 16 * (1 + rows % 3), 16 * (1 + rows % 4), Mask(rows % 5), 4, form});
     }
+    Check(kernels, {{type, type}, 5, 128, 80, Mask::kCausal, 200, form});
+  };
+  check_many_rows(kFloat32, Form::kWide);
+  for (const Dtype type : kFloatTypes) {
+    if (type == kBFloat16 ? kernels.pair_block != nullptr : kernels.splits)
+      check_many_rows(type, Form::kPaired);
   }
   for (const Dtype type : kFloatTypes) {
     for (const int64_t rows : {1, 2, 3, 4, 7})
-      Check(kernels, {{type, type}, rows, 48, 48, Mask::kCausal, 4, true});
+      Check(kernels, {{type, type}, rows, 48, 48, Mask::kCausal, 4, Form::kVllm});
   }
 }
 

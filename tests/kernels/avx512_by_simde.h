@@ -27,11 +27,6 @@ using Words = Sixteen<uint32_t>;
   return sum + Floats(a & 0xFFFF0000) * Floats(b & 0xFFFF0000) + Floats(a << 16) * Floats(b << 16);
 }
 
-[[gnu::noinline]] inline Sixteen<uint16_t> RoundToBFloat(Words x) {
-  const Words rounded = Floats(x) == Floats(x) ? x + 0x7FFF + (x >> 16 & 1) : x | 0x400000;
-  return __builtin_convertvector(rounded >> 16, Sixteen<uint16_t>);
-}
-
 }  // namespace emulated
 
 #undef _mm512_madd_epi16  // its alias has the wrong number of arguments
@@ -51,4 +46,3 @@ using Words = Sixteen<uint32_t>;
 #define __m512bh emulated::Words
 #define _mm512_dpwssd_epi32(sum, a, b) _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
 #define _mm512_dpbf16_ps(sum, a, b) emulated::AddBFloatPairs(emulated::Floats(sum), a, b)
-#define _mm512_cvtneps_pbh(x) emulated::RoundToBFloat(emulated::Words(x))

@@ -51,10 +51,11 @@ def test_on_aarch64(tmp_path, isa):
     build_and_run(tmp_path, "aarch64-linux-gnu-g++", isa, ["-O3", "-ffp-contract=fast"], emulator)
 
 
-@pytest.mark.parametrize("isa", ["avx512", "avx512bf16"])
+@pytest.mark.parametrize("isa", ["avx512", "avx512bf16", "amx"])
 def test_avx512(tmp_path, isa):
     need(shutil.which("g++"), "g++")
     probe = ["g++", "-E", "-xc++", "-include", "simde/simde-arch.h", "/dev/null"]
     need(subprocess.run(probe, capture_output=True).returncode == 0, "libsimde-dev")
-    flags = ["-Og", '-DKVFFI_EMULATED_INTRINSICS="avx512_by_simde.h"']  # -O1 takes far longer
+    header = "emulated_amx.h" if isa == "amx" else "avx512_by_simde.h"
+    flags = ["-Og", f'-DKVFFI_EMULATED_INTRINSICS="{header}"']  # -O1 takes far longer
     build_and_run(tmp_path, "g++", isa, flags)

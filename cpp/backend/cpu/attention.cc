@@ -52,8 +52,10 @@ class Accumulator final : public BlockSink {
              .softcap = job.softcap * kLog2E,
              .slopes = slopes,
              .scale = job.scale * kLog2E};
-    may_pair_ = kernels_.pair_rows != nullptr && job.q.type == Dtype::kBFloat16 &&
-                std::isnormal(1 / rows_.scale);
+    may_pair_ =
+        kernels_.pair_block != nullptr &&
+        (job.q.type == Dtype::kBFloat16 || (kernels_.splits && job.q.type == Dtype::kFloat16)) &&
+        std::isnormal(1 / rows_.scale);
     piece.ForEachRow(job, [&](int64_t row, int64_t token, int64_t head) {
       job.LoadQuery(kernels_, token, head, q + row * k_dim);
       visible[row] = piece.span->VisibleTo(token);
@@ -84,12 +86,13 @@ class Accumulator final : public BlockSink {
       kernels_.round_queries(rows_);
       rounded_ = true;
     }
-    if (block.converted && block.format.k == Dtype::kBFloat16 && rows_.q_halves == nullptr) {
-      // The scale is taken out again, so that only a rotated query loses anything by the rounding.
-      // q_int has room for floats, and these take its second half.
-      auto* halves = reinterpret_cast<uint16_t*>(rows_.q_int) + rows_.count * rows_.k_dim;
-      kernels_.round_to_bfloats(rows_.q, rows_.count * rows_.k_dim, 1 / rows_.scale, halves);
-      rows_.q_halves = halves;
+    const int64_t width = PairedDim(rows_.k_dim);
+    const bool split = block.rest_offset != 0;
+    if (block.paired() && (split ? rows_.q_rests : rows_.q_halves) == nullptr) {
+      thread_local Scratch scratch;
+      rows_.q_halves = scratch.Get<uint16_t>(2 * rows_.count * width);
+      if (split) rows_.q_rests = rows_.q_halves + rows_.count * width;
+      kernels_.pair_queries(rows_);
     }
     const int64_t first = (head - piece_.head) * head_rows_;
     QueryRows own = rows_;
@@ -97,7 +100,8 @@ class Accumulator final : public BlockSink {
     own.q += first * own.k_dim;
     own.q_int += first * own.k_dim;
     own.q_unit += first;
-    if (own.q_halves != nullptr) own.q_halves += first * own.k_dim;
+    if (own.q_halves != nullptr) own.q_halves += first * width;
+    if (own.q_rests != nullptr) own.q_rests += first * width;
     own.max += first;
     own.sum += first * 16;
     own.out += first * own.v_dim;

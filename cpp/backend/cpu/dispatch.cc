@@ -1,5 +1,11 @@
 #include "backend/cpu/dispatch.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include <atomic>
 #include <cctype>
 #include <cstdlib>
@@ -25,6 +31,9 @@ namespace avx512vnni {
 namespace avx512bf16 {
 [[gnu::weak]] extern const Kernels kKernels;
 }
+namespace amx {
+[[gnu::weak]] extern const Kernels kKernels;
+}
 namespace neon {
 [[gnu::weak]] extern const Kernels kKernels;
 }
@@ -33,6 +42,23 @@ namespace {
 
 std::atomic<const Kernels*> active = nullptr;
 
+#if defined(__x86_64__)
+bool HasAmx() {
+  constexpr unsigned kAmxBFloat = 1U << 22;
+  unsigned unused = 0;
+  unsigned features = 0;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return (features & kAmxBFloat) != 0;
+}
+
+// Linux lets a process use AMX's registers only after it has asked, as signal frames grow by them.
+bool AskForAmx() {
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which old headers lack
+  constexpr int kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
 std::vector<const Kernels*> Detect() {
   std::vector<const Kernels*> usable;
 #if defined(__x86_64__)
@@ -40,8 +66,11 @@ std::vector<const Kernels*> Detect() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
     if (__builtin_cpu_supports("avx512vnni")) {
-      if (__builtin_cpu_supports("avx512bf16")) usable.push_back(&avx512bf16::kKernels);
+      if (HasAmx() && AskForAmx()) usable.push_back(&amx::kKernels);
       usable.push_back(&avx512vnni::kKernels);
+      // Intel's vector dot products of bfloat16 are slower than its float32 multiply-adds.
+      if (__builtin_cpu_supports("avx512bf16"))
+        usable.insert(usable.end() - (__builtin_cpu_is("intel") ? 0 : 1), &avx512bf16::kKernels);
     }
     usable.push_back(&avx512::kKernels);
   }

@@ -32,12 +32,24 @@ struct Block {
   const std::byte* next_k[kBlockTiles];
   const std::byte* next_v[kBlockTiles];
   const VllmLayout* vllm = nullptr;
-  // Whether both sides are ready for many rows: float32, or else bfloat16 from Kernels::pair_rows,
+  // Whether both sides are ready for many rows: float32, or else bfloat16 from Kernels::pair_block,
   // with zeros for the values of unused lanes.
   bool converted = false;
+  // For a paired block of split numbers: the bytes from each entry to its rest. Otherwise 0.
+  int64_t rest_offset = 0;
   // For a converted block: the size of a row in the records to prefetch, which are as stored.
   int64_t next_row_bytes = 0;
+
+  KVFFI_INLINE bool paired() const { return converted && format.k == Dtype::kBFloat16; }
 };
+
+// Paired keys and queries are padded with zeros to this many channels.
+KVFFI_INLINE constexpr int64_t PairedDim(int64_t k_dim) { return RoundUp(k_dim, 32); }
+
+// Without the rests, which take as much again.
+KVFFI_INLINE constexpr int64_t PairedBlockBytes(int64_t k_dim, int64_t v_dim) {
+  return 2 * kBlockTokens * (PairedDim(k_dim) + v_dim);
+}
 
 // A query sees the keys at positions from `low` on whose index is below `high`. In a tree, the
 // query is the node at index high - 1.
@@ -69,8 +81,9 @@ struct QueryRows {
   // As in LayerConfig, but for base 2.
   float softcap = 0;
   const float* slopes = nullptr;  // [count]
-  // For paired blocks: [count, k_dim] in bfloat16, and the factor that makes them `q`.
-  const uint16_t* q_halves = nullptr;
+  // For paired blocks: [count, PairedDim(k_dim)] in bfloat16, and the factor that makes them `q`.
+  uint16_t* q_halves = nullptr;
+  uint16_t* q_rests = nullptr;  // likewise, or null if no block is split
   float scale = 1;
 };
 
@@ -111,7 +124,7 @@ struct Kernels {
   // Adds a block to the running softmax.
   void (*attend)(const QueryRows& rows, const Block& block);
   // Writes 2^(score - rows.max) to weights[row][kBlockTokens], and 0 for keys that a row cannot
-  // see.
+  // see. The block is not paired.
   void (*weigh)(const QueryRows& rows, const Block& block, float* weights);
 
   void (*score_anchors)(const AnchorScores& job);
@@ -135,12 +148,11 @@ struct Kernels {
   void (*rotate_keys)(RopeShape shape, const float* table, int shift, float* keys);
   void (*transpose)(const Transposition& job);
 
-  // These are null without dot products of bfloat16. The first puts the entries of rows 2j and
-  // 2j + 1 of a record side by side; lanes [begin, end) are in use.
-  void (*pair_rows)(const std::byte* record, Side side, int64_t dim, int begin, int end,
-                    std::byte* target) = nullptr;
-  void (*round_to_bfloats)(const float* source, int64_t count, float factor,
-                           uint16_t* target) = nullptr;
+  // These are null without dot products of bfloat16; see kernels/pairs.h. The first converts a
+  // block whose sides have the same float type, and the second fills q_halves and q_rests.
+  void (*pair_block)(Block& block, int64_t k_dim, int64_t v_dim, std::byte* target) = nullptr;
+  void (*pair_queries)(const QueryRows& rows) = nullptr;
+  bool splits = false;  // whether a paired block may have been other than bfloat16
 };
 
 }  // namespace kvffi

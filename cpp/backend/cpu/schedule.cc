@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/cpu/dispatch.h"
+
 namespace kvffi {
 namespace {
 
@@ -25,7 +27,9 @@ int64_t WorkOf(const AttentionJob& job, const Piece& piece) {
 // they see more keys, and short pieces are better left to the end.
 void CutTokens(const AttentionJob& job, const QuerySpan& span, int64_t head, int64_t num_heads,
                std::vector<Piece>& pieces) {
-  const int64_t step = std::max<int64_t>(1, kPieceRows / job.gqa_ratio);
+  // Beside AMX's products, converting a block is so dear that more rows should share it.
+  const int64_t rows = ActiveKernels().splits ? 2 * kPieceRows : kPieceRows;
+  const int64_t step = std::max<int64_t>(1, rows / job.gqa_ratio);
   for (int64_t token = RoundUp(span.num_tokens, step) - step; token >= 0; token -= step) {
     const int64_t count = std::min(step, span.num_tokens - token);
     const int64_t earliest = span.tree != nullptr ? span.tree->start : span.first_index + token;

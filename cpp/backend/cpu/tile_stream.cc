@@ -13,6 +13,9 @@ constexpr int64_t kRowsWorthWidening = 48;
 // From this many on, the products of wide_products.h pay: for float32, which needs no conversion,
 // and for bfloat16, whose rows are only paired.
 constexpr int64_t kManyRows = 16;
+// From this many on, splitting float16 for AMX pays. What must be widened first needs twice as
+// many.
+constexpr int64_t kRowsWorthSplitting = 32;
 
 }  // namespace
 
@@ -45,38 +48,33 @@ void TileStream::Emit() {
 
 void TileStream::Pair(Block& block) const {
   thread_local Scratch scratch;
-  const auto pair_rows = ActiveKernels().pair_rows;
-  auto* target = scratch.Get<std::byte>(2 * kBlockTokens * (options_.k_dim + options_.v_dim));
-  const auto pair = [&](const Tile& tile, const std::byte*& record, Side side, int64_t dim) {
-    pair_rows(record, side, dim, tile.begin, tile.end, target);
-    record = std::exchange(target, target + 2 * kTileTokens * dim);
-  };
-  for (Tile& tile : std::span(block.tiles, block.count))
-    pair(tile, tile.k, Side::kKey, options_.k_dim);
-  for (Tile& tile : std::span(block.tiles, block.count))
-    pair(tile, tile.v, Side::kValue, options_.v_dim);
-  block.converted = true;
+  auto* target = scratch.Get<std::byte>(2 * PairedBlockBytes(options_.k_dim, options_.v_dim));
+  ActiveKernels().pair_block(block, options_.k_dim, options_.v_dim, target);
 }
 
 void TileStream::Stage(Block& block) const {
+  const bool as_stored = options_.rope.table == nullptr && !options_.values_in_keys;
+  const auto both = [&](Dtype type) { return as_stored && block.format == TileFormat{type, type}; };
+  if (range_.may_pair && both(Dtype::kBFloat16) && range_.num_rows >= kManyRows) return Pair(block);
+  if (range_.may_pair && ActiveKernels().splits && range_.num_rows >= kRowsWorthSplitting) {
+    if (both(Dtype::kFloat16)) return Pair(block);
+    if (range_.num_rows >= 2 * kRowsWorthSplitting) {
+      Widen(block, true, true);
+      return Pair(block);
+    }
+  }
   const auto worth_widening = [&](Dtype type) {
     return range_.num_rows >= kRowsWorthWidening && type < Dtype::kFloat32;
   };
-  const bool rotate = options_.rope.table != nullptr;
-  const bool is_bfloat = block.format == TileFormat{Dtype::kBFloat16, Dtype::kBFloat16};
-  if (range_.may_pair && is_bfloat && !rotate && !options_.values_in_keys &&
-      range_.num_rows >= kManyRows)
-    return Pair(block);
-  const bool keys = rotate || options_.values_in_keys || worth_widening(block.format.k);
+  const bool keys = !as_stored || worth_widening(block.format.k);
   const bool values = options_.values_in_keys || worth_widening(block.format.v);
-  if (!keys && !values) {
-    const auto is_whole = [](const Tile& tile) { return tile.end - tile.begin == kTileTokens; };
-    block.converted = range_.num_rows >= kManyRows &&
-                      block.format == TileFormat{Dtype::kFloat32, Dtype::kFloat32} &&
-                      std::all_of(block.tiles, block.tiles + block.count, is_whole);
-    return;
-  }
+  if (keys || values) return Widen(block, keys, values);
+  const auto is_whole = [](const Tile& tile) { return tile.end - tile.begin == kTileTokens; };
+  block.converted = range_.num_rows >= kManyRows && both(Dtype::kFloat32) &&
+                    std::all_of(block.tiles, block.tiles + block.count, is_whole);
+}
 
+void TileStream::Widen(Block& block, bool keys, bool values) const {
   thread_local Scratch scratch;
   const Kernels& kernels = ActiveKernels();
   auto* k = scratch.Get<float>(kBlockTokens * (options_.k_dim + options_.v_dim));
@@ -96,7 +94,7 @@ void TileStream::Stage(Block& block) const {
     for (int64_t row = 0; values && tile.end - tile.begin < 16 && row < options_.v_dim; ++row) {
       if (row % 16 < tile.begin || row % 16 >= tile.end) std::fill_n(v + row * 16, 16, 0.0F);
     }
-    if (rotate) Rotate(tile, k);
+    if (options_.rope.table != nullptr) Rotate(tile, k);
   }
   block.converted = keys && values;
   if (keys) block.format.k = Dtype::kFloat32;

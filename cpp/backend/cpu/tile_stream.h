@@ -49,6 +49,7 @@ class TileStream {
   void Emit();
   void Pair(Block& block) const;
   void Stage(Block& block) const;
+  void Widen(Block& block, bool keys, bool values) const;
   void Rotate(const Tile& tile, float* keys) const;
 
   const StreamOptions& options_;

@@ -6,6 +6,13 @@
 #include "backend/cpu/kernels/vllm_products.h"
 #include "backend/cpu/kernels/wide_products.h"
 
+#ifdef KVFFI_BFLOAT_DOT_PRODUCTS
+#include "backend/cpu/kernels/pairs.h"
+#endif
+#ifdef KVFFI_MATRIX_REGISTERS
+#include "backend/cpu/kernels/matrix_products.h"
+#endif
+
 namespace kvffi::KVFFI_ISA {
 
 inline constexpr int kMaxRows = Greater(kWideRows, Greater(kFloatRows, kIntRows));
@@ -21,17 +28,22 @@ KVFFI_INLINE void ForRows(int count, Call call) {
 
 template <Side kSide, int R>
 KVFFI_INLINE void MultiplyWide(const Pass& pass) {
-  const int64_t first = pass.first * pass.rows.k_dim;
+  const int64_t dim = pass.rows.k_dim;
   if (pass.block.format.k == Dtype::kFloat32) {
-    return kSide == Side::kKey ? WideScores<Floats, R>(pass, pass.rows.q + first, 1)
+    return kSide == Side::kKey ? WideScores<Floats, R>(pass, pass.rows.q + pass.first * dim, 1)
                                : WideValues<Floats, R>(pass, pass.scores);
   }
 #ifdef KVFFI_BFLOAT_DOT_PRODUCTS
-  if (kSide == Side::kKey)
-    return WideScores<BFloatPairs, R>(pass, pass.rows.q_halves + first, pass.rows.scale);
-  alignas(kCacheLine) uint16_t weights[R][kBlockTokens];
-  for (int r = 0; r < R; ++r)
-    RoundToBFloats(pass.scores + r * kBlockTokens, pass.tiles * kTileTokens, 1, weights[r]);
+  const uint16_t* q = pass.rows.q_halves + pass.first * PairedDim(dim);
+  if (kSide == Side::kKey) return WideScores<BFloatPairs, R>(pass, q, pass.rows.scale);
+  alignas(kCacheLine) std::byte weights[R][2 * kBlockTokens];
+  for (int r = 0; r < R; ++r) {
+    for (int64_t t = 0; t < pass.tiles; t += 2) {
+      const float* own = pass.scores + r * kBlockTokens + t * 16;
+      const F32 next = t + 1 < pass.tiles ? LoadAs<F32>(own + 16) : F32{};
+      StorePairs<false>(&weights[r][t * 32], 0, LoadAs<F32>(own), next);
+    }
+  }
   WideValues<BFloatPairs, R>(pass, weights);
 #endif
 }
@@ -120,17 +132,20 @@ KVFFI_INLINE int RowsAtOnce(const Block& block) {
 }
 
 // Calls use(pass, count) with the masked scores of each group of rows that sees part of the block.
-template <typename Use>
-KVFFI_INLINE void ForEachPass(const QueryRows& rows, const Block& block, Use use) {
+// A group has up to `most` rows, which is at most kMost, and score(count, pass) is its first
+// product.
+template <int kMost, typename Score, typename Use>
+KVFFI_INLINE void ForEachPass(const QueryRows& rows, const Block& block, int most, Score score,
+                              Use use) {
   const int64_t start = block.tiles[0].index;
   const int64_t end = block.tiles[block.count - 1].index + 16;
   bool whole = rows.tree == nullptr || rows.tree->start >= end;
   for (int t = 0; t < block.count; ++t) whole &= block.tiles[t].end - block.tiles[t].begin == 16;
 
-  alignas(kCacheLine) float scores[kMaxRows * kBlockTokens];
-  float keep[kMaxRows];
+  alignas(kCacheLine) float scores[kMost * kBlockTokens];
+  float keep[kMost];
   // Groups of even size: 8 rows run as 4 and 4, since 6 and 2 would leave units idle.
-  int64_t groups = CeilDiv(rows.count, RowsAtOnce(block));
+  int64_t groups = CeilDiv(rows.count, most);
   for (int64_t first = 0; groups > 0; --groups) {
     const auto count = static_cast<int>(CeilDiv(rows.count - first, groups));
     Pass pass{rows, block, first, block.count, scores, keep};
@@ -141,7 +156,7 @@ KVFFI_INLINE void ForEachPass(const QueryRows& rows, const Block& block, Use use
     }
     // Outside a tree, no later row sees further back than the first.
     if (pass.tiles == 0 || (rows.tree == nullptr && rows.visible[pass.first].low >= end)) continue;
-    Multiply<Side::kKey>(count, pass);
+    score(count, pass);
     if (rows.softcap > 0) CapScores(pass, count);
     if (rows.slopes != nullptr) AddAlibi(pass, count);
     for (int r = 0; r < count; ++r) {
@@ -153,7 +168,42 @@ KVFFI_INLINE void ForEachPass(const QueryRows& rows, const Block& block, Use use
   }
 }
 
+template <typename Use>
+KVFFI_INLINE void ForEachPass(const QueryRows& rows, const Block& block, Use use) {
+  ForEachPass<kMaxRows>(rows, block, RowsAtOnce(block), Multiply<Side::kKey>, use);
+}
+
+#ifdef KVFFI_MATRIX_REGISTERS
+template <bool kSplit>
+[[gnu::noinline]] void AttendOnMatrices(const QueryRows& rows, const Block& block) {
+  // The softmax scales the scores on its way, unless a rule or the mask needs them scaled before.
+  const bool scale_first = rows.softcap > 0 || rows.slopes != nullptr || rows.scale < 0;
+  const float factor = scale_first ? 1 : rows.scale;
+  MatrixUnit unit;
+  const auto score = [&](int count, const Pass& pass) {
+    unit.SetRows(count);
+    MatrixScores<kSplit>(unit, pass);
+    for (int r = 0; scale_first && r < count; ++r)
+      Scale(pass.scores + r * kBlockTokens, rows.scale, pass.tiles * kTileTokens);
+  };
+  const auto use = [&](const Pass& pass, int count, float* /*keep*/) {
+    PairedWeights weights;
+    if (pass.tiles == kBlockTiles) {  // a constant, so that its loops unroll
+      MatrixSoftmax<kSplit>(pass, count, kBlockTiles, factor, weights);
+    } else {
+      MatrixSoftmax<kSplit>(pass, count, pass.tiles, factor, weights);
+    }
+    MatrixValues<kSplit>(unit, pass, weights);
+  };
+  ForEachPass<kMatrixRows>(rows, block, kMatrixRows, score, use);
+}
+#endif
+
 inline void Attend(const QueryRows& rows, const Block& block) {
+#ifdef KVFFI_MATRIX_REGISTERS
+  if (block.rest_offset != 0) return AttendOnMatrices<true>(rows, block);
+  if (block.paired()) return AttendOnMatrices<false>(rows, block);
+#endif
   ForEachPass(rows, block, [](const Pass& pass, int count, float* keep) {
     Softmax(pass, count, keep);
     Multiply<Side::kValue>(count, pass);

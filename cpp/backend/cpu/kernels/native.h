@@ -20,10 +20,19 @@
 //
 //   AddPairs              adds what MulPairs gives, in one instruction
 //
-// And one that defines KVFFI_BFLOAT_DOT_PRODUCTS:
+// One that defines KVFFI_BFLOAT_DOT_PRODUCTS:
 //
 //   AddBFloatPairs        the same for pairs of bfloat16, into float32
-//   RoundToBFloat         the nearest bfloat16
+//
+// One that defines KVFFI_MATRIX_REGISTERS has eight of them, with rows of 64 bytes:
+//
+//   ShapeMatrices         sets how many rows each has, until ReleaseMatrices
+//   ClearMatrix, LoadMatrix, StoreMatrix
+//   StreamMatrix          loads one that is not worth keeping in the first cache
+//   AddMatrixProduct      adds the product of two matrices of bfloat16 pairs to one of float32
+//   AnyAbove              whether a lane of a vector is above a limit
+//   Fraction              x - floor(x), and 0 for an infinity
+//   TimesPowerOfTwo       x * 2^floor(power), and 0 for a power below -126
 #pragma once
 
 #define KVFFI_QUOTE(text) #text

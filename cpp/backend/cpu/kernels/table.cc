@@ -20,9 +20,12 @@ extern const Kernels kKernels = {
     .expand = Expand,
     .rotate_keys = RotateKeys,
     .transpose = Transpose,
-#ifdef KVFFI_BFLOAT_DOT_PRODUCTS
-    .pair_rows = PairRows,
-    .round_to_bfloats = RoundToBFloats,
+#if defined(KVFFI_BFLOAT_DOT_PRODUCTS) || defined(KVFFI_MATRIX_REGISTERS)
+    .pair_block = PairBlock,
+    .pair_queries = PairQueries,
+#endif
+#ifdef KVFFI_MATRIX_REGISTERS
+    .splits = true,
 #endif
 };
 

@@ -174,6 +174,13 @@ KVFFI_INLINE F32 Exp2(F32 x) {
 
 KVFFI_INLINE Vec Exp2(Vec x) { return KVFFI_PARTS(Exp2(x.part[i])); }
 
+// Calls call<W>(first) over [first, count), with W as large as fits.
+template <int W, typename Call>
+KVFFI_INLINE void InGroups(int64_t count, Call call, int64_t first = 0) {
+  for (; first + W <= count; first += W) call.template operator()<W>(first);
+  if constexpr (W > 1) InGroups<W / 2>(count, call, first);
+}
+
 // Calls `call` with the type as a template argument.
 template <typename Call>
 KVFFI_INLINE void ForFloatType(Dtype type, Call call) {

@@ -1,6 +1,6 @@
 // The two products of attention for many query rows, where a block has been converted once for all
-// of them: to float32, or to *paired* bfloat16, in which a word has the entries of two rows. Each
-// broadcast then serves several vectors, so that the multipliers set the pace and not the loads.
+// of them: to float32, or to the paired bfloat16 of pairs.h. Each broadcast then serves several
+// vectors, so that the multipliers set the pace and not the loads.
 #pragma once
 
 #include "backend/cpu/kernels/float_products.h"
@@ -23,22 +23,6 @@ struct BFloatPairs {
   static constexpr int64_t kDepth = 2;
   KVFFI_INLINE static F32 Add(F32 sum, U32 a, U32 b) { return AddBFloatPairs(sum, a, b); }
 };
-
-// The values of unused lanes become zeros, as a weight of zero would not silence NaN.
-inline void PairRows(const std::byte* record, Side side, int64_t dim, int begin, int end,
-                     std::byte* target) {
-  const auto load = [&](int64_t row) {
-    const bool used = side == Side::kKey || (row % 16 >= begin && row % 16 < end);
-    return used ? Widen(LoadAs<HalfU16>(record + row * 32)) : U32{};
-  };
-  for (int64_t row = 0; row < dim; row += 2)
-    StoreAs(target + row * 32, load(row) | load(row + 1) << 16);
-}
-
-inline void RoundToBFloats(const float* source, int64_t count, float factor, uint16_t* target) {
-  for (int64_t i = 0; i < count; i += 16)
-    StoreAs(target + i, RoundToBFloat(LoadAs<F32>(source + i) * factor));
-}
 #endif
 
 // Rows of words, and the part of the next block that is prefetched while they are read.
@@ -82,24 +66,18 @@ KVFFI_INLINE void AddWords(F32 (&sum)[R][W], const Matrix (&matrices)[W], int64_
   }
 }
 
-// Calls call<W>(first) over [first, count), with W as large as fits.
-template <int W = kWideVectors, typename Call>
-KVFFI_INLINE void InGroups(int64_t count, Call call, int64_t first = 0) {
-  for (; first + W <= count; first += W) call.template operator()<W>(first);
-  if constexpr (W > 1) InGroups<W / 2>(count, call, first);
-}
-
 // `q` is the pass's first row, and `factor` what its scores are still to be multiplied by.
 template <typename Type, int R>
 [[gnu::noinline]] void WideScores(const Pass& pass, const void* q, float factor) {
   const int64_t words = pass.rows.k_dim / Type::kDepth;
+  const int64_t q_words = Type::kDepth == 1 ? words : PairedDim(pass.rows.k_dim) / 2;
   const PrefetchShare share(pass, R, pass.rows.k_dim, Type::kDepth);
-  InGroups(pass.tiles, [&]<int W>(int64_t t) __attribute__((always_inline)) {
+  InGroups<kWideVectors>(pass.tiles, [&]<int W>(int64_t t) __attribute__((always_inline)) {
     Matrix keys[W];
     for (int w = 0; w < W; ++w)
       keys[w] = {pass.block.tiles[t + w].k, pass.block.next_k[t + w] + share.start};
     F32 sum[R][W] = {};
-    AddWords<Type>(sum, keys, words, share.step, q, words);
+    AddWords<Type>(sum, keys, words, share.step, q, q_words);
     KVFFI_UNROLL
     for (int i = 0; i < R * W; ++i) {
       StoreAs(pass.scores + i / W * kBlockTokens + (t + i % W) * 16, sum[i / W][i % W] * factor);
@@ -110,20 +88,23 @@ template <typename Type, int R>
 // `weights` is [R, kBlockTokens]. Unused lanes must hold zeros.
 template <typename Type, int R>
 [[gnu::noinline]] void WideValues(const Pass& pass, const void* weights) {
-  constexpr int64_t kWords = 16 / Type::kDepth;  // rows of words for 16 channels of a tile
   const int64_t dim = pass.rows.v_dim;
   const PrefetchShare share(pass, R, dim, Type::kDepth);
   float* out = pass.rows.out + pass.first * dim;
-  InGroups(dim / 16, [&]<int W>(int64_t part) __attribute__((always_inline)) {
+  InGroups<kWideVectors>(dim / 16, [&]<int W>(int64_t part) __attribute__((always_inline)) {
     const auto at = [&](int i) { return out + i / W * dim + (part + i % W) * 16; };
     F32 sum[R][W] = {};
-    for (int64_t t = 0; t < pass.tiles; ++t) {
+    for (int64_t t = 0; t < pass.tiles; t += Type::kDepth) {
       Matrix values[W];
-      for (int w = 0; w < W; ++w)
-        values[w] = {pass.block.tiles[t].v + (part + w) * kWords * kCacheLine,
-                     pass.block.next_v[t] + share.start + (part + w) * kWords * share.step};
-      AddWords<Type>(sum, values, kWords, share.step,
-                     static_cast<const std::byte*>(weights) + t * kWords * 4,
+      for (int w = 0; w < W; ++w) {
+        // The two tiles of a pair share the prefetching of their successors.
+        const int64_t own = part + w;
+        const std::byte* next = pass.block.next_v[t + own % Type::kDepth] + share.start;
+        values[w] = {pass.block.tiles[t].v + own * 16 * kCacheLine,
+                     next + own / Type::kDepth * 16 * share.step};
+      }
+      AddWords<Type>(sum, values, 16, share.step,
+                     static_cast<const std::byte*>(weights) + t * 64 / Type::kDepth,
                      kBlockTokens / Type::kDepth);
     }
     KVFFI_UNROLL

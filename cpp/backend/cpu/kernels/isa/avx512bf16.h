@@ -9,6 +9,5 @@ namespace kvffi::KVFFI_ISA {
 KVFFI_INLINE F32 AddBFloatPairs(F32 sum, U32 a, U32 b) {
   return F32(_mm512_dpbf16_ps(__m512(sum), __m512bh(a), __m512bh(b)));
 }
-KVFFI_INLINE HalfU16 RoundToBFloat(F32 x) { return HalfU16(_mm512_cvtneps_pbh(__m512(x))); }
 
 }  // namespace kvffi::KVFFI_ISA
