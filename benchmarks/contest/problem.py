@@ -58,10 +58,10 @@ def has_bfloat16() -> bool:
 
 @functools.cache
 def cold_bytes() -> int:
-    """An amount of memory that is far more than the processor's caches hold."""
+    """An amount of memory that is at least twice what the processor's caches hold."""
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     largest = max((int(size.read_text().strip().rstrip("K")) << 10 for size in sizes), default=0)
-    return max(256 << 20, 4 * largest)
+    return max(256 << 20, 2 * largest)
 
 
 @functools.cache
