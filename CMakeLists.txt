@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.26)
 project(kvffi LANGUAGES CXX)
 
 option(KVFFI_WERROR "Treat compiler warnings as errors" OFF)
-option(KVFFI_QUICK "Build only the best kernels that this processor runs, and hardly optimize the rest" OFF)
+option(KVFFI_QUICK "Build only one set of kernels that this processor runs, and hardly optimize the rest" OFF)
 option(KVFFI_UNITY "Compile the files of a folder together" ON)
 set(KVFFI_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if there is a compiler")
 set(KVFFI_SANITIZE "" CACHE STRING "Sanitizers to build with, as given to -fsanitize=")
@@ -95,11 +95,11 @@ endfunction()
 
 include(CheckSourceRuns)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  # A quick build has just one set, which must not depend on Linux's permission.
+  # A quick build has just one set. AMX needs Linux's permission, and BF16 is slow on Intel.
   if(NOT KVFFI_QUICK)
     kvffi_add_kernels(amx -mavx512f -mavx512bw -mavx512dq -mavx512vnni -mfma -mf16c)
+    kvffi_add_kernels(avx512bf16 -mavx512f -mavx512bw -mavx512bf16 -mavx512vnni -mfma -mf16c)
   endif()
-  kvffi_add_kernels(avx512bf16 -mavx512f -mavx512bw -mavx512bf16 -mavx512vnni -mfma -mf16c)
   kvffi_add_kernels(avx512vnni -mavx512f -mavx512bw -mavx512vnni -mfma -mf16c)
   kvffi_add_kernels(avx512 -mavx512f -mavx512bw -mfma -mf16c)
   kvffi_add_kernels(avx2 -mavx2 -mfma -mf16c)

@@ -98,6 +98,15 @@ def test_storage_in_another_float_type(isa, rng, stored_as):
     check_step(rng, cache, {0: fill(rng, cache, 0, 40)}, [20], factor=16)
 
 
+def test_bfloat16_storage_does_not_round_float16_queries(isa, rng):
+    cache = make_cache(num_layers=1, kv_dtype="bfloat16")
+    q = normal(rng, (100, 4, 32)) * 4
+    k, v = normal(rng, (2, 100, 2, 32), "bfloat16").astype(np.float16)
+    cache.add_sequence(0)
+    with cache.forward([0], [100]):
+        assert_close(cache.attention(0, q, k, v), attention(q, k, v))
+
+
 def test_every_float16_survives_conversion(isa):
     cache = make_cache(num_layers=1, num_kv_heads=1, max_tokens=2048, kv_dtype="float32")
     values = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(1, 2048, 1, 32)

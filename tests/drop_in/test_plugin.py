@@ -124,6 +124,14 @@ def test_slow_bfloat16_dot_products_are_not_preferred():
     assert preferred == ("GenuineIntel" not in Path("/proc/cpuinfo").read_text())
 
 
+def test_amx_is_not_asked_for_when_other_kernels_are_forced():
+    if "amx" not in _ffi.get("kvffi.build_info")()["usable_isas"]:
+        pytest.skip("needs a processor with AMX")
+    code = 'import kvffi; print(kvffi._ffi.get("kvffi.build_info")()["usable_isas"])'
+    assert "amx" not in run_python(code, KVFFI_ISA="AVX-512")
+    assert "amx" in run_python(code, KVFFI_ISA="AMX")
+
+
 def test_a_takeover_is_logged_and_its_cache_listed(caplog):
     with caplog.at_level("INFO", "kvffi"):
         create()

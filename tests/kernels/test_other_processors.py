@@ -20,7 +20,7 @@ def need(found, package):
         pytest.skip(f"needs Debian's package {package}, or its like")
 
 
-def build_and_run(folder, compiler, isa, kernel_flags, emulator=()):
+def build_and_run(folder, compiler, isa, kernel_flags, emulator=(), link="-static"):
     common = ["-std=c++20", "-Wall", "-Werror", "-Wno-psabi", f"-I{CPP}", f"-I{HERE}"]
     sources = {
         CPP / "backend/cpu/kernels/table.cc": kernel_flags,
@@ -37,7 +37,7 @@ def build_and_run(folder, compiler, isa, kernel_flags, emulator=()):
 
     with ThreadPoolExecutor(2) as pool:
         objects = list(pool.map(build, sources))
-    subprocess.run([compiler, "-static", *objects, "-o", folder / "check"], check=True)
+    subprocess.run([compiler, link, *objects, "-o", folder / "check"], check=True)
     result = subprocess.run([*emulator, folder / "check"], capture_output=True, text=True)
     assert re.fullmatch(rf"{isa}: 0 of \d{{6,}} comparisons failed\n", result.stdout), result
     assert result.returncode == 0
@@ -58,4 +58,8 @@ def test_avx512(tmp_path, isa):
     need(subprocess.run(probe, capture_output=True).returncode == 0, "libsimde-dev")
     header = "emulated_amx.h" if isa == "amx" else "avx512_by_simde.h"
     flags = ["-Og", f'-DKVFFI_EMULATED_INTRINSICS="{header}"']  # -O1 takes far longer
-    build_and_run(tmp_path, "g++", isa, flags)
+    if isa == "amx":  # a sanitizer cannot see the real instructions' loads and stores
+        sanitizer = "-fsanitize=address"
+        build_and_run(tmp_path, "g++", isa, [*flags, sanitizer], ["setarch", "-R"], sanitizer)
+    else:
+        build_and_run(tmp_path, "g++", isa, flags)

@@ -29,11 +29,11 @@ class Accumulator final : public BlockSink {
     const int64_t count = piece.NumRows(job);
     const int64_t k_dim = RoundUp(job.k_dim, 16);
     const int64_t v_dim = RoundUp(job.v_dim, 16);
-    auto* q = scratch.Get<float>(count * (2 * k_dim + v_dim + 20) + 16);
+    auto* q = scratch.Get<float>(count * (3 * k_dim / 2 + v_dim + 20) + 16);
     float* out = q + count * k_dim;
     float* sum = out + count * v_dim;
     float* q_int = sum + count * 16;
-    float* max = q_int + count * k_dim;
+    float* max = q_int + count * k_dim / 2;
     float* slopes = job.alibi_slopes.empty() ? nullptr : max + 3 * count;
     std::fill(out, q_int, 0.0F);
     std::fill_n(max, count, kNoScore);
@@ -52,10 +52,9 @@ class Accumulator final : public BlockSink {
              .softcap = job.softcap * kLog2E,
              .slopes = slopes,
              .scale = job.scale * kLog2E};
-    may_pair_ =
-        kernels_.pair_block != nullptr &&
-        (job.q.type == Dtype::kBFloat16 || (kernels_.splits && job.q.type == Dtype::kFloat16)) &&
-        std::isnormal(1 / rows_.scale);
+    const bool pairs = kernels_.pair_block != nullptr && std::isnormal(1 / rows_.scale);
+    may_round_ = pairs && job.q.type == Dtype::kBFloat16;
+    may_split_ = pairs && kernels_.splits && job.q.type != Dtype::kFloat32;
     piece.ForEachRow(job, [&](int64_t row, int64_t token, int64_t head) {
       job.LoadQuery(kernels_, token, head, q + row * k_dim);
       visible[row] = piece.span->VisibleTo(token);
@@ -70,7 +69,7 @@ class Accumulator final : public BlockSink {
   void Scan(const KeySource& source) {
     if (piece_.begin >= piece_.end) return;
     source.Scan({*piece_.span, piece_.head, piece_.num_heads, piece_.begin, piece_.end, head_rows_,
-                 may_pair_},
+                 may_round_, may_split_},
                 *this);
   }
 
@@ -87,11 +86,10 @@ class Accumulator final : public BlockSink {
       rounded_ = true;
     }
     const int64_t width = PairedDim(rows_.k_dim);
-    const bool split = block.rest_offset != 0;
-    if (block.paired() && (split ? rows_.q_rests : rows_.q_halves) == nullptr) {
+    if (block.paired() && (block.split() ? rows_.q_rests : rows_.q_halves) == nullptr) {
       thread_local Scratch scratch;
       rows_.q_halves = scratch.Get<uint16_t>(2 * rows_.count * width);
-      if (split) rows_.q_rests = rows_.q_halves + rows_.count * width;
+      if (block.split()) rows_.q_rests = rows_.q_halves + rows_.count * width;
       kernels_.pair_queries(rows_);
     }
     const int64_t first = (head - piece_.head) * head_rows_;
@@ -114,7 +112,8 @@ class Accumulator final : public BlockSink {
   const int64_t head_rows_;
   QueryRows rows_;
   bool rounded_ = false;
-  bool may_pair_;
+  bool may_round_;
+  bool may_split_;
 };
 
 void WriteResult(const AttentionJob& job, int64_t token, int64_t head, float* out, float max,

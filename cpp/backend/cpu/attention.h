@@ -78,8 +78,9 @@ struct KeyRange {
   int64_t num_heads;
   int64_t begin;
   int64_t end;
-  int64_t num_rows;       // of queries that will read each head
-  bool may_pair = false;  // whether they can be multiplied as bfloat16, whole or split
+  int64_t num_rows;        // of queries that will read each head
+  bool may_round = false;  // whether they can be multiplied as bfloat16
+  bool may_split = false;  // or as two bfloat16 each
 };
 
 class BlockSink {

@@ -6,6 +6,7 @@
 #include <unistd.h>
 #endif
 
+#include <algorithm>
 #include <atomic>
 #include <cctype>
 #include <cstdlib>
@@ -42,6 +43,19 @@ namespace {
 
 std::atomic<const Kernels*> active = nullptr;
 
+std::string_view ForcedName() {
+  const char* name = std::getenv("KVFFI_ISA");
+  return name != nullptr ? name : "";
+}
+
+std::string PlainName(std::string_view name) {
+  std::string plain;
+  for (const unsigned char c : name) {
+    if (std::isalnum(c) != 0) plain += static_cast<char>(std::tolower(c));
+  }
+  return plain;
+}
+
 #if defined(__x86_64__)
 bool HasAmx() {
   constexpr unsigned kAmxBFloat = 1U << 22;
@@ -66,7 +80,6 @@ std::vector<const Kernels*> Detect() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
     if (__builtin_cpu_supports("avx512vnni")) {
-      if (HasAmx() && AskForAmx()) usable.push_back(&amx::kKernels);
       usable.push_back(&avx512vnni::kKernels);
       // Intel's vector dot products of bfloat16 are slower than its float32 multiply-adds.
       if (__builtin_cpu_supports("avx512bf16"))
@@ -80,6 +93,14 @@ std::vector<const Kernels*> Detect() {
 #endif
   usable.push_back(&portable::kKernels);
   std::erase(usable, nullptr);
+#if defined(__x86_64__)
+  // The permission lasts, so do not ask for it if other kernels are forced.
+  const std::string forced = PlainName(ForcedName());
+  const auto is_forced = [&](const Kernels* kernels) { return forced == kernels->name; };
+  if (&amx::kKernels != nullptr && __builtin_cpu_supports("avx512vnni") && HasAmx() &&
+      std::ranges::none_of(usable, is_forced) && AskForAmx())
+    usable.insert(usable.begin(), &amx::kKernels);
+#endif
   if (usable.empty())
     Fail(Error::kRuntime, "kvffi was built for another processor; build it again");
   return usable;
@@ -93,10 +114,7 @@ const std::vector<const Kernels*>& UsableKernels() {
 }
 
 void ChooseKernels(std::string_view name) {
-  std::string plain;
-  for (const unsigned char c : name) {
-    if (std::isalnum(c) != 0) plain += static_cast<char>(std::tolower(c));
-  }
+  const std::string plain = PlainName(name);
   std::string names;
   for (const Kernels* kernels : UsableKernels()) {
     if (plain == kernels->name) {
@@ -109,10 +127,8 @@ void ChooseKernels(std::string_view name) {
 }
 
 const Kernels& ActiveKernels() {
-  if (active == nullptr) {
-    const char* forced = std::getenv("KVFFI_ISA");
-    ChooseKernels(forced != nullptr && *forced != '\0' ? forced : UsableKernels().front()->name);
-  }
+  if (active == nullptr)
+    ChooseKernels(ForcedName().empty() ? UsableKernels().front()->name : ForcedName());
   return *active;
 }
 

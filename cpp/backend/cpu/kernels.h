@@ -33,7 +33,8 @@ struct Block {
   const std::byte* next_v[kBlockTiles];
   const VllmLayout* vllm = nullptr;
   // Whether both sides are ready for many rows: float32, or else bfloat16 from Kernels::pair_block,
-  // with zeros for the values of unused lanes.
+  // with zeros for the values of unused lanes. In a paired block the tiles' keys follow one
+  // another, and `v` counts only in even tiles, where it has the next tile's values too.
   bool converted = false;
   // For a paired block of split numbers: the bytes from each entry to its rest. Otherwise 0.
   int64_t rest_offset = 0;
@@ -41,6 +42,7 @@ struct Block {
   int64_t next_row_bytes = 0;
 
   KVFFI_INLINE bool paired() const { return converted && format.k == Dtype::kBFloat16; }
+  KVFFI_INLINE bool split() const { return rest_offset != 0; }
 };
 
 // Paired keys and queries are padded with zeros to this many channels.
@@ -75,7 +77,7 @@ struct QueryRows {
   QueryUnit* q_unit;       // [count]
   const Visible* visible;  // [count], with `high` ascending
   const TreeMask* tree;    // or null
-  float* max;              // [count], starting at kNoScore
+  float* max;              // [count], starting at kNoScore; may stay a little under the true one
   float* sum;              // [count, 16], to be added up
   float* out;              // [count, v_dim], not yet divided by the sum
   // As in LayerConfig, but for base 2.
@@ -152,7 +154,7 @@ struct Kernels {
   // block whose sides have the same float type, and the second fills q_halves and q_rests.
   void (*pair_block)(Block& block, int64_t k_dim, int64_t v_dim, std::byte* target) = nullptr;
   void (*pair_queries)(const QueryRows& rows) = nullptr;
-  bool splits = false;  // whether a paired block may have been other than bfloat16
+  bool splits = false;  // whether pair_block also takes float16 and float32, by splitting them
 };
 
 }  // namespace kvffi

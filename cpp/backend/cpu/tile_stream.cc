@@ -10,7 +10,7 @@ namespace {
 
 // From this many query rows on, converting a block once beats converting it for each pass.
 constexpr int64_t kRowsWorthWidening = 48;
-// From this many on, the products of wide_products.h pay: for float32, which needs no conversion,
+// From this many on, the products for many rows pay: for float32, which needs no conversion,
 // and for bfloat16, whose rows are only paired.
 constexpr int64_t kManyRows = 16;
 // From this many on, splitting float16 for AMX pays. What must be widened first needs twice as
@@ -55,9 +55,10 @@ void TileStream::Pair(Block& block) const {
 void TileStream::Stage(Block& block) const {
   const bool as_stored = options_.rope.table == nullptr && !options_.values_in_keys;
   const auto both = [&](Dtype type) { return as_stored && block.format == TileFormat{type, type}; };
-  if (range_.may_pair && both(Dtype::kBFloat16) && range_.num_rows >= kManyRows) return Pair(block);
-  if (range_.may_pair && ActiveKernels().splits && range_.num_rows >= kRowsWorthSplitting) {
-    if (both(Dtype::kFloat16)) return Pair(block);
+  if (range_.may_round && both(Dtype::kBFloat16) && range_.num_rows >= kManyRows)
+    return Pair(block);
+  if (range_.may_split && range_.num_rows >= kRowsWorthSplitting) {
+    if (both(Dtype::kFloat16) || both(Dtype::kFloat32)) return Pair(block);
     if (range_.num_rows >= 2 * kRowsWorthSplitting) {
       Widen(block, true, true);
       return Pair(block);

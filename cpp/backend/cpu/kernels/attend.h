@@ -201,7 +201,7 @@ template <bool kSplit>
 
 inline void Attend(const QueryRows& rows, const Block& block) {
 #ifdef KVFFI_MATRIX_REGISTERS
-  if (block.rest_offset != 0) return AttendOnMatrices<true>(rows, block);
+  if (block.split()) return AttendOnMatrices<true>(rows, block);
   if (block.paired()) return AttendOnMatrices<false>(rows, block);
 #endif
   ForEachPass(rows, block, [](const Pass& pass, int count, float* keep) {

@@ -24,7 +24,7 @@
 //
 //   AddBFloatPairs        the same for pairs of bfloat16, into float32
 //
-// One that defines KVFFI_MATRIX_REGISTERS has eight of them, with rows of 64 bytes:
+// One that defines KVFFI_MATRIX_REGISTERS has eight matrix registers, with rows of 64 bytes:
 //
 //   ShapeMatrices         sets how many rows each has, until ReleaseMatrices
 //   ClearMatrix, LoadMatrix, StoreMatrix

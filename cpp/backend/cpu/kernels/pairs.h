@@ -11,12 +11,14 @@
 
 namespace kvffi::KVFFI_ISA {
 
-// The nearest bfloat16, in the upper half of each lane. It can lose a NaN, which the rest keeps.
+// The nearest bfloat16, in the upper half of each lane. It can lose a NaN, which the rest or the
+// softmax's sum keeps.
 KVFFI_INLINE F32 Nearest(F32 x) { return F32((U32(x) + 0x8000) & 0xFFFF0000); }
 
 KVFFI_INLINE U32 UpperHalves(F32 a, F32 b) { return U32(a) >> 16 | (U32(b) & 0xFFFF0000); }
 
-// Stores a row of pairs, and with kSplit their rests, `rest_offset` bytes further.
+// Stores a row of pairs, and with kSplit their rests, `rest_offset` bytes further. The rest of an
+// infinity is NaN.
 template <bool kSplit>
 KVFFI_INLINE void StorePairs(std::byte* target, int64_t rest_offset, F32 a, F32 b) {
   StoreAs(target, UpperHalves(Nearest(a), Nearest(b)));
