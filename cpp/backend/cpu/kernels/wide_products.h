@@ -9,9 +9,15 @@ namespace kvffi::KVFFI_ISA {
 
 // Only where a row of a tile is one register are there enough of them.
 inline constexpr bool kHasWideProducts = kParts == 1;
-// Query rows times vectors of a matrix: 24 sums, which leave registers for the operands.
+// The sums that stay in registers: query rows times vectors of a matrix. Intel's processors are
+// fastest with 24. AMD's, which alone choose the build with bfloat16 dot products, are with 16.
+#ifdef KVFFI_BFLOAT_DOT_PRODUCTS
+inline constexpr int kWideRows = 8;
+inline constexpr int kWideVectors = 2;
+#else
 inline constexpr int kWideRows = 6;
 inline constexpr int kWideVectors = 4;
+#endif
 
 struct Floats {
   static constexpr int64_t kDepth = 1;  // rows of the matrix in a word
