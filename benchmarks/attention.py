@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import multiprocessing
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import timing
@@ -25,7 +27,6 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 from contest import plan, report  # noqa: E402
 from contest.measure import OURS, Result, measure  # noqa: E402
-from contest.probe import Probe  # noqa: E402
 from contest.targets import Target, targets  # noqa: E402
 
 
@@ -84,11 +85,13 @@ def main() -> None:
     isa = tvm.get_global_func("kvffi.build_info")()["isa"]
     machine = f"{timing.processor()}, {isa}, {args.threads} threads"
     print(machine)
-    probe, results = Probe(args.threads), []
+    results = []
     for shape, work in chosen_cases(args):
-        results.append(
-            measure(shape, work, chosen_contenders(args, shape, work), probe, args.rounds)
-        )
+        names = chosen_contenders(args, shape, work)
+        # A process for each case, because one that ran them all would keep gigabytes of each.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            case = process.submit(measure, shape, work, names, args.threads, args.rounds)
+            results.append(case.result())
         print(f"\n{report.case_text(results[-1])}", flush=True)
     reached = [target for result in results for target in targets(result, args.threads)]
     if reached:

@@ -72,7 +72,8 @@ def _entries(
             yield OURS_ON_LONG, long, Problem(problem.shape, LONG)
 
 
-def measure(shape: str, work: str, names: Iterable[str], probe: Probe, rounds: int) -> Result:
+def measure(shape: str, work: str, names: Iterable[str], threads: int, rounds: int) -> Result:
+    probe = Probe(threads)
     entries, runners = {}, {}
     case = Problem(SHAPES[shape], WORKS[work])
     for name, contender, problem in _entries(shape, work, case, names):
