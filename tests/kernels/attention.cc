@@ -46,8 +46,8 @@ class Keys {
       length = tile.index + tile.end;
     }
     if (c.form == Form::kVllm) UseVllmLayout(kernels, c);
+    if (c.form != Form::kPaired) return;
     for (Block& block : blocks) {
-      if (c.form != Form::kPaired) break;
       records_.emplace_back(2 * PairedBlockBytes(c.k_dim, c.v_dim), std::byte{0xFF});  // NaN
       kernels.pair_block(block, c.k_dim, c.v_dim, records_.back().data());
     }
@@ -207,6 +207,8 @@ void Check(const Kernels& kernels, const Case& c) {
   std::vector<uint16_t> q_halves(c.rows * PairedDim(c.k_dim), 0xFFFF), q_rests = q_halves;
   const bool paired = c.form == Form::kPaired;
   const bool split = paired && c.format.k != Dtype::kBFloat16;
+  // AMX has a softmax of its own, with a shorter exponential, and does not weigh.
+  const bool on_amx = paired && kernels.splits;
   std::vector<QueryUnit> q_unit(c.rows);
   Floats max(c.rows, kNoScore), sum(c.rows * 16), out(c.rows * c.v_dim);
   const QueryRows rows = {.count = c.rows,
@@ -227,16 +229,16 @@ void Check(const Kernels& kernels, const Case& c) {
   kernels.round_queries(rows);
   for (const Block& block : keys.blocks) kernels.attend(rows, block);
   std::vector<Floats> weights(keys.blocks.size(), Floats(c.rows * kBlockTokens, NAN));
-  for (size_t b = 0; b < weights.size() && !paired; ++b)
+  for (size_t b = 0; b < weights.size() && !on_amx; ++b)
     kernels.weigh(rows, keys.blocks[b], weights[b].data());
 
   const bool rounds = IsQuantized(c.format.k) || IsQuantized(c.format.v);  // to 16-bit integers
-  const double tolerance = (rounds ? 3e-4 : paired ? 1e-5 : 2e-6) * c.sharpness;
+  const double tolerance = (rounds ? 3e-4 : on_amx ? 1e-5 : 2e-6) * c.sharpness;
   for (int64_t r = 0; r < c.rows; ++r) {
     const auto [want, log_sum] = Softmax(keys, rows, r, tree);
     const double total = std::accumulate(&sum[r * 16], &sum[r * 16] + 16, 0.0);
     Expect(max[r] + std::log2(total), log_sum, tolerance);
-    for (int64_t token = 0; token < kTokens && !paired; ++token) {
+    for (int64_t token = 0; token < kTokens && !on_amx; ++token) {
       const float got = weights[token / kBlockTokens][r * kBlockTokens + token % kBlockTokens];
       Expect(got / total, want[token], want[token] == 0 ? 0 : tolerance * want[token] + 1e-30);
     }
@@ -268,7 +270,8 @@ void CheckAttention(const Kernels& kernels) {
     Check(kernels, {format, 2, kMaxDim, 80, Mask::kNone, 4});
   }
   const auto check_many_rows = [&](Dtype type, Form form) {
-    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 11, 16, 17, 32, 33, 69}) {
+    for (const int64_t rows :
+         {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 32, 33, 69}) {
       Check(
           kernels,
           {{type, type}, rows, 16 * (1 + rows % 3), 16 * (1 + rows % 4), Mask(rows % 5), 4, form});
