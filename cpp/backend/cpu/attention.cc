@@ -54,7 +54,7 @@ class Accumulator final : public BlockSink {
              .scale = job.scale * kLog2E};
     const bool pairs = kernels_.pair_block != nullptr && std::isnormal(1 / rows_.scale);
     may_round_ = pairs && job.q.type == Dtype::kBFloat16;
-    may_split_ = pairs && kernels_.splits && job.q.type != Dtype::kFloat32;
+    may_split_ = pairs && job.MaySplit(kernels_);
     piece.ForEachRow(job, [&](int64_t row, int64_t token, int64_t head) {
       job.LoadQuery(kernels_, token, head, q + row * k_dim);
       visible[row] = piece.span->VisibleTo(token);

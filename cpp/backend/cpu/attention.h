@@ -70,6 +70,10 @@ struct AttentionJob {
   float& LogSum(int64_t token, int64_t head) const { return lse[token * num_qo_heads() + head]; }
   // Rotated, scaled for base 2, and padded with zeros to a multiple of 16.
   void LoadQuery(const Kernels& kernels, int64_t token, int64_t head, float* row) const;
+  // Whether the kernels may multiply each entry as two bfloat16, which do not hold a float32.
+  bool MaySplit(const Kernels& kernels) const {
+    return kernels.splits && q.type != Dtype::kFloat32;
+  }
 };
 
 struct KeyRange {

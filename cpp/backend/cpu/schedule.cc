@@ -29,7 +29,7 @@ void CutTokens(const AttentionJob& job, const QuerySpan& span, int64_t head, int
                std::vector<Piece>& pieces) {
   // Beside AMX's products, converting a block is so dear that more rows should share it, if they
   // still fit.
-  const bool on_amx = ActiveKernels().splits && job.q.type != Dtype::kFloat32;
+  const bool on_amx = job.MaySplit(ActiveKernels());
   const int64_t rows = on_amx && job.k_dim + job.v_dim <= 512 ? 2 * kPieceRows : kPieceRows;
   const int64_t step = std::max<int64_t>(1, rows / job.gqa_ratio);
   for (int64_t token = RoundUp(span.num_tokens, step) - step; token >= 0; token -= step) {
