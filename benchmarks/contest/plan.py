@@ -21,7 +21,7 @@ class Contender(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
-        return any(name in self.arguments for name in ("q8", "q4", "u8", "u4"))
+        return any(name in self.arguments for name in ("q8", "q4", "r4", "r3", "u8", "u4"))
 
     @property
     def is_peer(self) -> bool:

@@ -167,14 +167,15 @@ void CacheConfig::Complete() {
   FormGroups(*this);
 }
 
+Policy CacheConfig::PolicyOf(const LayerGroup& group, const LayerWindows& windows) const {
+  if (!group.frees_pages()) return std::make_shared<FullPolicy>(record_tokens);
+  return std::make_shared<WindowPolicy>(group.freeing, record_tokens, &windows);
+}
+
 PagingConfig CacheConfig::ForPaging(const LayerWindows& windows) const {
   PagingConfig paging = {page_size, {}, ImportancePerToken(), constant_prefix_hash};
   for (const LayerGroup& group : groups) {
-    std::shared_ptr<const GroupPolicy> policy = std::make_shared<FullPolicy>(record_tokens);
-    if (group.frees_pages()) {
-      policy = std::make_shared<WindowPolicy>(group.freeing, record_tokens, &windows);
-    }
-    paging.groups.push_back({group.num_pages, group.shape.quantized(), policy});
+    paging.groups.push_back({group.num_pages, group.shape.quantized(), PolicyOf(group, windows)});
   }
   return paging;
 }

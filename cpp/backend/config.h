@@ -132,7 +132,9 @@ struct CacheConfig {
   // `windows` is empty, or has each layer's window or 0.
   void SetLayers(int64_t count, const LayerShape& shape, std::span<const int64_t> windows);
   void Complete();
-  PagingConfig ForPaging(const LayerWindows& windows) const;  // which must outlive paging
+  // `windows` must outlive what these two return.
+  Policy PolicyOf(const LayerGroup& group, const LayerWindows& windows) const;
+  PagingConfig ForPaging(const LayerWindows& windows) const;
 };
 
 inline constexpr int64_t kMaxHeadDim = 512;  // but for MLA

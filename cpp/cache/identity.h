@@ -5,7 +5,6 @@
 
 #include "backend/config.h"
 #include "format/state_layout.h"
-#include "paging/policies/window.h"
 
 namespace kvffi {
 
@@ -18,10 +17,12 @@ struct CacheIdentity {
   Reach ReachOf(int64_t layer) const { return windows.InForce(config->layers[layer].reach); }
 
   // Whether a sequence can go on from `length` if the layer has only its tokens from `first` on.
-  // This asks a policy of its own, since a snapshot may be checked under another window than the
-  // cache's groups have.
+  // As in CanResumeAt, the caller sees to the layers that free nothing.
   bool HasEnough(int64_t layer, int64_t first, int64_t length) const {
-    return first <= WindowPolicy(ReachOf(layer), config->record_tokens).FirstNeeded(length);
+    const Policy policy = config->PolicyOf(config->groups[config->places[layer].group], windows);
+    StoreHoldings held(/*own_entry_tokens=*/1);
+    held.gaps = {{0, 0, first}};
+    return CanResumeAt({&policy, 1}, held, length);
   }
 };
 

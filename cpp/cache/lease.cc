@@ -110,11 +110,10 @@ void Lease::Grow(int64_t count, const LoadedState* loaded) {
   Relock();
   if (config().FreesPages() && (loaded == nullptr || loaded->window.size == 0)) {
     const bool window_may_change = loaded != nullptr && loaded->late_window > 0;
-    // GroupPolicy::FirstKept goes back to the start of a span, but the sequence gets these spans
-    // only in Keep. So it takes as many more tokens as any span could need.
-    const int64_t for_spans = loaded == nullptr || loaded->spans.empty() ? 0 : kMostSpanTokens;
-    firsts_ = cache_.FirstsFor(
-        *seq_, window_may_change ? 0 : std::min(kMaxTokens, seq_->length + count - for_spans));
+    Spans spans = seq_->spans;  // the sequence gets the loaded ones only in Keep
+    for (const Span span : loaded != nullptr ? loaded->spans : std::span<Span>()) spans.Add(span);
+    const int64_t length = window_may_change ? 0 : std::min(kMaxTokens, seq_->length + count);
+    firsts_ = cache_.FirstsFor(*seq_, length, config().page_size, spans);
     for (int64_t layer = 0; loaded != nullptr && layer < std::ssize(loaded->firsts); ++layer) {
       int64_t& first = firsts_[config().places[layer].group];
       if (loaded->firsts[layer] > seq_->length) first = std::max(first, loaded->firsts[layer]);

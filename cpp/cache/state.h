@@ -82,7 +82,9 @@ class CacheState {
   void CheckCut(SeqId id, const Sequence& seq, int64_t length, const char* verb) const;
   void CheckPagesFor(SeqId id, const Sequence& seq, int64_t length, const char* verb) const;
   // For Growth::firsts: what each group must be given of a sequence that grows to `length`.
-  std::vector<int64_t> FirstsFor(const Sequence& seq, int64_t length) const;
+  // The last two are as in GroupPolicy::FirstKept.
+  std::vector<int64_t> FirstsFor(const Sequence& seq, int64_t length, int64_t page_size = 1,
+                                 const Spans& spans = {}) const;
 
   // Returns how many of `tokens` may be reused, whether they fill a page or not.
   int64_t Publish(Sequence& seq, Ints tokens, std::string_view salt);
@@ -90,10 +92,11 @@ class CacheState {
   void RemoveBacklog(const Backlog& backlog) { paging_.RemoveBacklog(backlog); }
   std::condition_variable& backlog_changed() { return backlog_changed_; }
 
+  void ShareRollbacks(const Sequence& from, Sequence& to) { paging_.ShareRollbacks(from, to); }
+
   // late_window.cc. Marks the tokens that the new size makes wrong, in all sequences but `fitting`,
   // which has that size already. Returns whether any of them were computed here, and not loaded.
   bool ChangeLayerWindow(int64_t size, const Sequence* fitting = nullptr);
-  void ShareRollbacks(const Sequence& from, Sequence& to) { paging_.ShareRollbacks(from, to); }
   // Raises if the sequence has such wrong tokens: SnapshotError if they were loaded.
   void CheckUsable(SeqId id, const Sequence& seq) const;
 

@@ -12,8 +12,7 @@ struct StorageType {
   const char* name;
   const char* synonyms;  // separated by spaces
   Codec codec;
-  int bits;  // of an entry
-  const char* safetensors_name;
+  int bits;                // of an entry
   int record_tokens = 16;  // whole tiles, which are quantized together
   int format_version = 1;  // the first whose files can hold it
   bool on_cuda = true;
@@ -23,21 +22,21 @@ struct StorageType {
 KVFFI_INLINE constexpr StorageType Describe(Dtype type) {
   switch (static_cast<int>(type)) {
     case 0:
-      return {"float16", "fp16 f16 half", Codec::kFloat, 16, "F16"};
+      return {"float16", "fp16 f16 half", Codec::kFloat, 16};
     case 1:
-      return {"bfloat16", "bf16 bfloat b16", Codec::kFloat, 16, "BF16"};
+      return {"bfloat16", "bf16 bfloat b16", Codec::kFloat, 16};
     case 2:
-      return {"float32", "fp32 f32 single", Codec::kFloat, 32, "F32"};
+      return {"float32", "fp32 f32 single", Codec::kFloat, 32};
     case 3:
-      return {"q8", "q8_0 int8 i8", Codec::kAffine, 8, "U8"};
+      return {"q8", "q8_0 int8 i8", Codec::kAffine, 8};
     case 4:
-      return {"q4", "q4_0 int4 i4", Codec::kAffine, 4, "U8"};
+      return {"q4", "q4_0 int4 i4", Codec::kAffine, 4};
     case 5:
-      return {"r4", "", Codec::kRotated, 4, "U8", 64, 3, false};
+      return {"r4", "", Codec::kRotated, 4, 64, 3, false};
     case 6:
-      return {"r3", "", Codec::kRotated, 3, "U8", 64, 3, false};
+      return {"r3", "", Codec::kRotated, 3, 64, 3, false};
     case 7:
-      return {"r2", "", Codec::kRotated, 2, "U8", 64, 3, false};
+      return {"r2", "", Codec::kRotated, 2, 64, 3, false};
     default:
       return {};
   }

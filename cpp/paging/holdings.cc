@@ -4,8 +4,7 @@ namespace kvffi {
 namespace {
 
 // Returns `length` if a prefix can resume there, and otherwise the next shorter length to try.
-int64_t StepBack(std::span<const Policies::value_type> policies, const Holdings& holdings,
-                 int64_t length) {
+int64_t StepBack(std::span<const Policy> policies, const Holdings& holdings, int64_t length) {
   if (const int64_t edge = holdings.LastEdge(length); edge < length) return edge;
   for (int32_t group = 0; group < std::ssize(policies); ++group) {
     const int64_t next = policies[group]->StepBack(holdings, group, length);
@@ -45,8 +44,7 @@ int64_t StoreHoldings::LastStates(int32_t group, int64_t length) const {
   return length;
 }
 
-bool CanResumeAt(std::span<const Policies::value_type> policies, const Holdings& holdings,
-                 int64_t length) {
+bool CanResumeAt(std::span<const Policy> policies, const Holdings& holdings, int64_t length) {
   return length == 0 || StepBack(policies, holdings, length) == length;
 }
 

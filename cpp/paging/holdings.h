@@ -31,7 +31,9 @@ class Holdings {
 // inside `tied` tokens.
 class StoreHoldings final : public Holdings {
  public:
-  int64_t entry_tokens = EntryTokens(kTileTokens);
+  explicit StoreHoldings(int64_t own_entry_tokens) : entry_tokens(own_entry_tokens) {}
+
+  const int64_t entry_tokens;
   std::vector<Part> gaps;
   std::vector<Span> tied;
 
@@ -41,8 +43,7 @@ class StoreHoldings final : public Holdings {
 };
 
 // The holder must have the full groups' tokens up to `length`. Length 0 needs nothing.
-bool CanResumeAt(std::span<const Policies::value_type> policies, const Holdings& holdings,
-                 int64_t length);
+bool CanResumeAt(std::span<const Policy> policies, const Holdings& holdings, int64_t length);
 int64_t LongestResumable(const Policies& policies, const Holdings& holdings, int64_t length);
 
 // The last tokens of [floor, end) that the group has without a gap. If they start after `floor`,

@@ -23,7 +23,7 @@ struct PagingConfig {
   struct Group {
     int64_t num_pages;
     bool quantized;
-    std::shared_ptr<const GroupPolicy> policy = std::make_shared<FullPolicy>();
+    Policy policy = std::make_shared<FullPolicy>();
   };
 
   int64_t page_size;

@@ -1,5 +1,7 @@
 #include "snapshot/container.h"
 
+#include <tvm/ffi/dtype.h>
+
 #include <algorithm>
 #include <bit>
 #include <charconv>
@@ -110,8 +112,14 @@ std::optional<TensorEntry> ParseTensor(std::string name, const json::Value& valu
 
 }  // namespace
 
-void Manifest::AddTensor(std::string name, std::string dtype, std::vector<int64_t> shape) {
-  TensorEntry tensor = {std::move(name), std::move(dtype), std::move(shape), data_bytes(), 0};
+void Manifest::AddTensor(std::string name, DLDataType dtype, std::vector<int64_t> shape) {
+  const auto* type =
+      std::ranges::find_if(kTensorTypes, [&](const auto& known) { return known.type == dtype; });
+  if (type == std::end(kTensorTypes) || !IsUtf8(name)) {
+    Fail(Error::kType, "safetensors cannot hold the name or type of ", Quote(name));
+  }
+  TensorEntry tensor = {std::move(name), std::string(type->name), std::move(shape), data_bytes(),
+                        0};
   tensor.bytes = BytesOf(tensor);
   if (tensor.bytes < 0 || tensor.bytes > INT64_MAX / 2 - tensor.offset) {
     Fail(Error::kSnapshot, "a snapshot cannot hold tensor ", Quote(tensor.name), " of type ",

@@ -52,7 +52,8 @@ struct Manifest {
     const auto first = metadata.lower_bound(start);
     return first != metadata.end() && first->first.starts_with(start);
   }
-  void AddTensor(std::string name, std::string dtype, std::vector<int64_t> shape);
+  // Raises TypeError if safetensors has no such name or type.
+  void AddTensor(std::string name, DLDataType dtype, std::vector<int64_t> shape);
   const TensorEntry* FindTensor(std::string_view name) const;
 };
 

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "snapshot/fields.h"
+#include "support/tensor.h"
 
 namespace kvffi {
 namespace {
@@ -18,48 +19,39 @@ void CheckLateWindow(const SnapshotReader& reader, int64_t tokens, int64_t windo
 
 void AddTensors(const SnapshotHeader& header, const CacheIdentity& identity, Manifest& manifest) {
   const CacheConfig& config = *identity.config;
-  struct Tensor {
-    std::string name;
-    Dtype type;
-    std::vector<int64_t> shape;
+  // Wider elements come first, so that every tensor is aligned.
+  using Tensor = std::tuple<std::string, DLDataType, std::vector<int64_t>>;
+  std::multimap<int, Tensor, std::greater<>> by_width;
+  const auto add = [&](std::string name, DLDataType type, std::vector<int64_t> shape) {
+    by_width.emplace(type.bits, Tensor(std::move(name), type, std::move(shape)));
   };
-  std::vector<Tensor> tensors;
   if (header.has_importance) {
-    tensors.push_back(
-        {"importance",
-         Dtype::kFloat32,
-         {header.layer_end - header.layer_begin, header.end - header.begin, config.most_qo_heads}});
+    add("importance", kFloat32,
+        {header.layer_end - header.layer_begin, header.end - header.begin, config.most_qo_heads});
   }
   for (const Section& section : header.Sections()) {
     const LayerShape& shape = config.shape(section.layer);
     for (const Side side : shape.stored_sides()) {
-      tensors.push_back(
-          {section.TensorName(side, false),
-           header.RowType(config, side),
-           {section.num_layers, section.num_rows, shape.num_kv_heads, shape.dim(side)}});
+      add(section.TensorName(side, false), ToDLDataType(header.RowType(config, side)),
+          {section.num_layers, section.num_rows, shape.num_kv_heads, shape.dim(side)});
       if (section.HasFirstTile(header.storage)) {
-        tensors.push_back({section.FirstTileName(side),
-                           config.dtype,
-                           {section.num_layers, kTileTokens, shape.num_kv_heads, shape.dim(side)}});
+        add(section.FirstTileName(side), ToDLDataType(config.dtype),
+            {section.num_layers, kTileTokens, shape.num_kv_heads, shape.dim(side)});
       }
       if (!header.storage.quantized()) continue;
-      tensors.push_back({section.TensorName(side, true),
-                         kQ8,
-                         {section.num_layers, section.num_records, shape.num_kv_heads,
-                          shape.RecordSize(side, header.storage.of(side))}});
+      add(section.TensorName(side, true), kUInt8,
+          {section.num_layers, section.num_records, shape.num_kv_heads,
+           shape.RecordSize(side, header.storage.of(side))});
     }
   }
   for (int64_t i = 0; !header.state_lengths.empty() && i < identity.states->size(); ++i) {
     auto [shape, type] = identity.states->shapes[i];
     shape.insert(shape.begin(), std::ssize(header.state_lengths));
-    tensors.push_back({StateTensorName(i), type, std::move(shape)});
+    add(StateTensorName(i), ToDLDataType(type), std::move(shape));
   }
-  // Wider elements first, so that every tensor is aligned.
-  std::multimap<int64_t, Tensor*, std::greater<>> by_width;
-  for (Tensor& tensor : tensors) by_width.emplace(Describe(tensor.type).bits, &tensor);
-  for (const auto& [bits, tensor] : by_width) {
-    manifest.AddTensor(std::move(tensor->name), Describe(tensor->type).safetensors_name,
-                       std::move(tensor->shape));
+  for (auto& [bits, tensor] : by_width) {
+    auto& [name, type, shape] = tensor;
+    manifest.AddTensor(std::move(name), type, std::move(shape));
   }
 }
 

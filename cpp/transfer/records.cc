@@ -49,13 +49,7 @@ Tensor Pack(const Fields& fields, const Named& tensors) {
   for (const auto& [field, value] : fields) manifest.metadata[field] = value;
   for (const auto& [name, tensor] : tensors) {
     MemoryOf(tensor);
-    const auto* type = std::ranges::find_if(
-        kTensorTypes, [dtype = tensor.dtype()](const auto& known) { return known.type == dtype; });
-    if (type == std::end(kTensorTypes) || !IsUtf8(std::string(name))) {
-      Fail(Error::kType, "safetensors cannot hold the name or type of ", Quote(std::string(name)));
-    }
-    manifest.AddTensor(name, std::string(type->name),
-                       {tensor.shape().begin(), tensor.shape().end()});
+    manifest.AddTensor(name, tensor.dtype(), {tensor.shape().begin(), tensor.shape().end()});
   }
   SnapshotWriter writer(std::move(manifest));
   Tensor packed = EmptyTensor({writer.total_bytes()}, kUInt8);

@@ -5,6 +5,7 @@
 
 #include "cache/functions.h"
 #include "cache/spilling.h"
+#include "paging/policies/window.h"
 #include "support/options.h"
 #include "support/registry.h"
 
@@ -76,8 +77,7 @@ void ForEachTuple(Ints numbers, size_t size, const Visit& visit) {
 ffi::Array<ffi::Any> PlanLoad(Cache cache, int64_t id, int64_t begin, int64_t end,
                               const ffi::Shape& gaps, const ffi::Shape& tied) {
   CheckRange("start", begin, 0, CheckLength(end));
-  StoreHoldings store;
-  store.entry_tokens = EntryTokens(cache->config().record_tokens);
+  StoreHoldings store(EntryTokens(cache->config().record_tokens));
   ForEachTuple(AsInts(gaps), 3, [&](const int64_t* gap) {
     store.gaps.push_back({static_cast<int32_t>(gap[0]), gap[1], gap[2]});
   });
@@ -96,7 +96,7 @@ ffi::Array<ffi::Any> PlanLoad(Cache cache, int64_t id, int64_t begin, int64_t en
 bool CanResumeFromStore(int64_t length, const ffi::Shape& layers,
                         ffi::Optional<int64_t> states_end) {
   Policies policies;
-  StoreHoldings store;
+  StoreHoldings store(EntryTokens(kTileTokens));
   ForEachTuple(AsInts(layers), 3, [&](const int64_t* layer) {
     const Reach reach = {static_cast<int32_t>(layer[0]), static_cast<int32_t>(layer[1])};
     if (!reach.limited()) return;

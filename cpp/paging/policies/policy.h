@@ -1,7 +1,7 @@
 // A policy says which tokens a group of layers needs, and so which pages it may free. It only
 // answers questions: paging does the work, and holdings.h combines the answers of all groups.
 //
-// Each kind of group is one subclass in this folder. CacheConfig::ForPaging chooses among those
+// Each kind of group is one subclass in this folder. CacheConfig::PolicyOf chooses among those
 // that have pages, and Paging::EnableStates adds the other.
 #pragma once
 
@@ -65,6 +65,7 @@ class GroupPolicy {
   int64_t record_tokens_;
 };
 
-using Policies = std::vector<std::shared_ptr<const GroupPolicy>>;  // by group
+using Policy = std::shared_ptr<const GroupPolicy>;
+using Policies = std::vector<Policy>;  // by group
 
 }  // namespace kvffi
