@@ -83,7 +83,7 @@ class ParamLoader {
     // One mapping can use huge pages, and what this worker does not load is never committed.
     int64_t total = 0;
     for (const auto& [name, record] : records_) {
-      total += RoundUp(CheckRange(name, record.bytes, 0, kLargest - total), kAlignment);
+      total += RoundUp(CheckRange(name, record.bytes, 0, kLargest - total), kDataAlignment);
     }
     if (device.device_type == kDLCPU) arena_ = ZerosTensor(ffi::Shape{total}, kUInt8);
   }
@@ -100,7 +100,6 @@ class ParamLoader {
   }
 
  private:
-  static constexpr int64_t kAlignment = 64;
   static constexpr int64_t kLargest = int64_t{1} << 56;
 
   ffi::Any Param(const JsonObject& param) {
@@ -157,7 +156,7 @@ class ParamLoader {
       return Read(record, EmptyTensor(record.shape, record.dtype));
     }
     const ffi::Tensor place = ViewOf(arena_, used_, record.shape, record.dtype);
-    used_ += RoundUp(record.bytes, kAlignment);
+    used_ += RoundUp(record.bytes, kDataAlignment);
     return Read(record, place);
   }
 

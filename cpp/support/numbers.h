@@ -1,4 +1,4 @@
-// Element types and integer rounding.
+// Element types, integer rounding, and the constants that all backends share.
 #pragma once
 
 #include <cstdint>
@@ -24,5 +24,9 @@ KVFFI_INLINE constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a,
 KVFFI_INLINE constexpr int64_t RoundDown(int64_t a, int64_t b) { return a / b * b; }
 
 inline constexpr int64_t kNoLimit = INT64_MAX;
+inline constexpr float kLargestFloat16 = 65504;
+inline constexpr float kLog2E = 1.44269504F;
+// Finite, so that a masked score less this is still minus infinity.
+inline constexpr float kNoScore = -3e38F;
 
 }  // namespace kvffi

@@ -14,8 +14,6 @@
 namespace kvffi {
 namespace {
 
-constexpr int64_t kAlignment = 64;
-
 std::string TypeText(DLDataType type) { return ffi::DLDataTypeToString(type); }
 
 ffi::TensorView ViewUnlessNone(const char* name, const ffi::Tensor& tensor) {
@@ -38,7 +36,8 @@ struct HeapAllocator {
   int64_t bytes;
 
   void AllocData(DLTensor* tensor) const {
-    tensor->data = std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * uint64_t{kAlignment});
+    tensor->data =
+        std::aligned_alloc(kDataAlignment, (bytes / kDataAlignment + 1) * uint64_t{kDataAlignment});
     if (tensor->data == nullptr) {
       Fail(Error::kMemory, "cannot allocate a tensor of ", bytes, " bytes; ask for less");
     }

@@ -22,6 +22,7 @@ inline constexpr DLDataType kInt32 = {kDLInt, 32, 1};
 inline constexpr DLDataType kInt64 = {kDLInt, 64, 1};
 inline constexpr DLDataType kFloat32 = {kDLFloat, 32, 1};
 
+inline constexpr int64_t kDataAlignment = 64;  // in bytes, as TVM wants it
 // In an expected shape: a size that the caller is free to choose.
 inline constexpr int64_t kAnySize = -1;
 
@@ -91,7 +92,7 @@ class TensorArg {
   ffi::TensorView view_;
 };
 
-// Contiguous CPU tensors, aligned to 64 bytes as TVM wants. Zeros are committed lazily.
+// Contiguous CPU tensors, aligned to kDataAlignment. Zeros are committed lazily.
 ffi::Tensor EmptyTensor(ffi::ShapeView shape, DLDataType dtype);
 ffi::Tensor ZerosTensor(ffi::ShapeView shape, DLDataType dtype);
 

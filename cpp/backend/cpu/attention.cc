@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
-#include <numbers>
 #include <numeric>
 
 #include "backend/backend.h"
@@ -16,9 +14,6 @@
 
 namespace kvffi {
 namespace {
-
-constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
-constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // With fewer query rows for each KV head, or fewer keys, 16-bit integers do not repay their
 // rounding.
@@ -353,7 +348,7 @@ void MergeOnCpu(const MergeArgs& args) {
     std::array<float, kMaxDim> mine{};
     std::array<float, kMaxDim> theirs{};
     for (int64_t i = begin; i < end; ++i) {
-      if (other_lse[i] == kMinusInfinity) continue;
+      if (other_lse[i] == -INFINITY) continue;
       const float max = std::max(lse[i], other_lse[i]);
       const float keep = std::exp2(lse[i] - max);
       const float weight = std::exp2(other_lse[i] - max);

@@ -90,9 +90,6 @@ struct QueryRows {
   float scale = 1;
 };
 
-// Finite, so that a masked score less this is still minus infinity.
-inline constexpr float kNoScore = -3e38F;
-
 // Repeats `count` times: reads 8 rows of 8 entries from each of `low` and `high`, and writes them
 // transposed, side by side, as 8 rows of 16. Strides and steps are in entries.
 struct Transposition {

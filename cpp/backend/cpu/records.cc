@@ -125,7 +125,7 @@ void ConvertRecord(const Kernels& kernels, const RecordLanes& source, Dtype type
   if (type == Dtype::kFloat16 && IsQuantized(source.type)) {
     // Rounding to the grid may have stepped just past the largest float16.
     for (int64_t i = 0; i < padded * kTileTokens; ++i) {
-      wide[i] = std::clamp(wide[i], -65504.0F, 65504.0F);
+      wide[i] = std::clamp(wide[i], -kLargestFloat16, kLargestFloat16);
     }
   }
   switch (Describe(type).codec) {  // the compiler refuses a codec that is left out

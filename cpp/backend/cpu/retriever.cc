@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <cmath>
-#include <limits>
 #include <numeric>
 
 #include "backend/cpu/dispatch.h"
@@ -141,7 +140,7 @@ void Retriever::Pick(const LayerKeys& keys, const AttentionJob& job, PageChoice&
       float* votes = scores + unit * heads * stride;
       for (int64_t head = 0; head < heads; ++head) {
         float* row = votes + head * stride;
-        std::fill(row + full, row + stride, -std::numeric_limits<float>::infinity());
+        std::fill(row + full, row + stride, -INFINITY);
         const float sum = kernels.exponentiate(row, settings_.sharpness(), stride);
         head == 0 ? kernels.scale(votes, 1 / sum, stride)
                   : kernels.blend(votes, 1, row, 1 / sum, stride);

@@ -17,8 +17,6 @@ namespace kvffi::cuda {
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 constexpr uint16_t kNanBits = 0x7FFF;  // in float16 and in bfloat16
-constexpr float kNoScore = -3e38F;     // finite, so that a masked score less this is minus infinity
-constexpr float kLog2E = 1.44269504F;
 
 struct Float16 {
   static constexpr Dtype kType = Dtype::kFloat16;

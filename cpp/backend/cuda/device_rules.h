@@ -1,8 +1,6 @@
 // The layers' soft caps, sinks and ALiBi slopes, as the GPU's kernels take them.
 #pragma once
 
-#include <numbers>
-
 #include "backend/config.h"
 #include "backend/cuda/jobs.h"
 #include "support/cuda_resources.h"
@@ -35,8 +33,6 @@ class DeviceRules {
   }
 
  private:
-  static constexpr float kLog2E = std::numbers::log2e_v<float>;
-
   const CacheConfig& config_;
   std::vector<int64_t> offsets_;  // by layer: of its slopes, which its sinks follow
   DeviceBuffer memory_;

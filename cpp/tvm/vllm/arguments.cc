@@ -36,7 +36,7 @@ std::vector<Cache> CheckLayers(const ffi::Array<ffi::Any>& caches) {
 }  // namespace
 
 void CheckHeadSize(int64_t head_size, Dtype type) {
-  const int64_t x = 16 / ElementBytes(type);
+  const int64_t x = KeyChunk(type);
   if (head_size < x || head_size > kMaxDim || head_size % x != 0) {
     Fail(Error::kValue, "head_size must be a multiple of ", x, " up to ", kMaxDim, " for ",
          DtypeName(type), ", but is ", head_size, "; kvffi.PagedKVCache takes other sizes");
@@ -46,7 +46,7 @@ void CheckHeadSize(int64_t head_size, Dtype type) {
 Cache CheckCache(ffi::TensorView key_cache, ffi::TensorView value_cache) {
   const TensorArg keys("key_cache", key_cache);
   const Dtype type = keys.FloatType();
-  const int64_t x = 16 / ElementBytes(type);
+  const int64_t x = KeyChunk(type);
   keys.Shape({kAnySize, kAnySize, kAnySize, kAnySize, x}).Contiguous();
   const Cache cache = {keys.data(),
                        TensorArg("value_cache", value_cache).data(),

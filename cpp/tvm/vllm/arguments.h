@@ -20,6 +20,8 @@ namespace kvffi::vllm {
 inline constexpr int64_t kPaddingSlot = -1;
 inline constexpr int64_t kPartitionTokens = 512;  // of the scratch tensors of v2
 
+inline int64_t KeyChunk(Dtype type) { return 16 / ElementBytes(type); }  // x
+
 // One layer's caches, both contiguous.
 struct Cache {
   std::byte* keys;
@@ -31,7 +33,6 @@ struct Cache {
   int64_t head_size;
   int64_t block_size;
 
-  int64_t x() const { return 16 / ElementBytes(type); }
   // One head of one block, in either cache.
   int64_t head_bytes() const { return head_size * block_size * ElementBytes(type); }
 };

@@ -46,7 +46,7 @@ ffi::Array<Tensor> AllocateOn(int64_t head_size, int64_t num_layers, int64_t num
                               int64_t block_size, int64_t num_blocks, const std::string& dtype,
                               ffi::Optional<DLDevice> chosen_device) {
   const Dtype type = ParseFloatType("dtype", dtype);
-  const int64_t x = 16 / ElementBytes(type);
+  const int64_t x = KeyChunk(type);
   CheckHeadSize(head_size, type);
   CheckRange("num_layers", num_layers, 1, kMaxLayers);
   CheckRange("num_heads", num_heads, 1, INT64_MAX);

@@ -36,7 +36,8 @@ class RecordBuffer {
     for (int i = threadIdx.x; IsQuantized(type) && i < 16 * padded_; i += kThreads) {
       float entry = Dequantize(records.data(side_), type, side_, padded_, i);
       // Rounding to the grid may have stepped just past the largest float16.
-      if (dtype_ == Dtype::kFloat16 && fabsf(entry) > 65504) entry = copysignf(65504, entry);
+      if (dtype_ == Dtype::kFloat16 && fabsf(entry) > kLargestFloat16)
+        entry = copysignf(kLargestFloat16, entry);
       memory_.entries[i] = Narrow(dtype_, entry);
     }
     __syncthreads();
