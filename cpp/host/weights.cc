@@ -125,9 +125,8 @@ class ParamLoader {
     for (const ffi::Any& size : param.Get<json::Array>("shape")) {
       shape.push_back(size.as<int64_t>().value_or(kAnySize));  // a name stands for a free size
     }
-    const auto fits = [](int64_t want, int64_t size) { return want == kAnySize || want == size; };
     const auto dtype = param.Get<ffi::String>("dtype");
-    if (!std::ranges::equal(shape, tensor.shape(), fits) ||
+    if (!ShapeFits(ffi::Shape(shape), tensor.shape()) ||
         tensor.dtype() != ffi::StringToDLDataType(dtype)) {
       Fail(Error::kValue, "the model wants ", Quote(param.Get<std::string>("name")), " as ", dtype,
            ShapeText(ffi::Shape(shape)), ", but the weights have ", tensor.dtype(),

@@ -51,7 +51,6 @@ ffi::Any Empty(const ffi::Shape& shape, DLDataType dtype, bool worker0_only, con
 
 // target[offset : offset + n] = source, for a source of shape [n, hidden] on any device.
 ffi::Tensor CopyEmbeddingToOffset(const ffi::Tensor& source, ffi::Tensor target, int64_t offset) {
-  if (!source.defined() || !target.defined()) Fail(Error::kType, "expected two tensors, not None");
   TensorArg("target", target).Shape({kAnySize, kAnySize}).Contiguous();
   TensorArg("source", source).Shape({kAnySize, target.size(1)}).Type(target.dtype()).Contiguous();
   if (offset < 0 || offset > target.size(0) - source.size(0)) {

@@ -3,20 +3,16 @@
 namespace kvffi::cuda {
 namespace {
 
-// create(gpu) returns the resource.
-template <typename Create>
-Resource Make(Status (*Api::*release)(void*), const Create& create) {
-  const DLDevice device = UsableDevice().value_or(DLDevice{kDLCUDA, 0});
-  return {create(Scope(device)), {release, device.device_id}};
-}
+DLDevice CurrentGpu() { return UsableDevice().value_or(DLDevice{kDLCUDA, 0}); }
 
 template <typename... Arguments>
-auto Calling(Status (*Api::*create)(void**, Arguments...), Arguments... arguments) {
-  return [=](const Scope& gpu) {
-    void* resource = nullptr;
-    gpu.Check((gpu.api().*create)(&resource, arguments...));
-    return resource;
-  };
+Resource Make(Status (*Api::*create)(void**, Arguments...), Status (*Api::*release)(void*),
+              Arguments... arguments) {
+  const DLDevice device = CurrentGpu();
+  const Scope gpu(device);
+  void* resource = nullptr;
+  gpu.Check((gpu.api().*create)(&resource, arguments...));
+  return {resource, {release, device.device_id}};
 }
 
 }  // namespace
@@ -28,14 +24,15 @@ void Release::operator()(void* resource) const noexcept {
   }
 }
 
-Resource NewEvent() { return Make(&Api::destroy_event, Calling(&Api::create_event)); }
-Resource NewStream() { return Make(&Api::destroy_stream, Calling(&Api::create_stream)); }
+Resource NewEvent() { return Make(&Api::create_event, &Api::destroy_event); }
+Resource NewStream() { return Make(&Api::create_stream, &Api::destroy_stream); }
 
 Resource Allocate(Memory memory, int64_t bytes) {
   if (memory == Memory::kPinned) {
-    return Make(&Api::free_pinned, Calling(&Api::allocate_pinned, static_cast<size_t>(bytes)));
+    return Make(&Api::allocate_pinned, &Api::free_pinned, static_cast<size_t>(bytes));
   }
-  return Make(&Api::free, [=](const Scope& gpu) { return gpu.Allocate(bytes); });
+  const DLDevice device = CurrentGpu();
+  return {Scope(device).Allocate(bytes), {&Api::free, device.device_id}};
 }
 
 }  // namespace kvffi::cuda

@@ -22,14 +22,6 @@ bool IsGpu(DLDevice device) {
 
 using SharedBuffer = std::shared_ptr<cuda::DeviceBuffer>;
 
-// Keeps a buffer alive for a tensor.
-struct InBuffer {
-  SharedBuffer buffer;
-
-  void AllocData(DLTensor* tensor) const { tensor->data = buffer->data(); }
-  static void FreeData(DLTensor* /*tensor*/) {}
-};
-
 // The buffers of recent results. One that no tensor has any more serves again on the same stream,
 // where the work that still reads it comes first.
 class ResultBuffers {
@@ -111,8 +103,9 @@ ffi::Tensor EmptyTensorOn(ffi::ShapeView shape, DLDataType dtype, DLDevice devic
   if (!IsGpu(device)) return EmptyTensor(shape, dtype);
   const cuda::Scope gpu(device);
   gpu.RefuseCapture("the allocation of a tensor");
-  const InBuffer memory = {std::make_shared<cuda::DeviceBuffer>(TensorBytes(shape, dtype))};
-  return ffi::Tensor::FromNDAlloc(memory, shape, dtype, device);
+  const auto buffer = std::make_shared<cuda::DeviceBuffer>(TensorBytes(shape, dtype));
+  return ffi::Tensor::FromNDAlloc(Borrowed<SharedBuffer>{buffer, buffer->data()}, shape, dtype,
+                                  device);
 }
 
 ffi::Tensor ResultTensorOn(ffi::ShapeView shape, DLDataType dtype, DLDevice device) {
@@ -120,8 +113,9 @@ ffi::Tensor ResultTensorOn(ffi::ShapeView shape, DLDataType dtype, DLDevice devi
   const cuda::Scope gpu(device);
   gpu.RefuseCapture("a call of a PagedKVCache that returns a new tensor");
   const int64_t bytes = CheckRange("a result's size", TensorBytes(shape, dtype), 0, INT64_MAX / 2);
-  const InBuffer memory = {result_buffers.Take(device.device_id, gpu.stream(), bytes)};
-  return ffi::Tensor::FromNDAlloc(memory, shape, dtype, device);
+  const SharedBuffer buffer = result_buffers.Take(device.device_id, gpu.stream(), bytes);
+  return ffi::Tensor::FromNDAlloc(Borrowed<SharedBuffer>{buffer, buffer->data()}, shape, dtype,
+                                  device);
 }
 
 ffi::Tensor CopyTo(ffi::TensorView source, DLDevice device) {

@@ -45,20 +45,6 @@ struct HeapAllocator {
   static void FreeData(DLTensor* tensor) { std::free(tensor->data); }
 };
 
-// Lends memory that `owner` keeps alive.
-template <typename Owner>
-struct Borrowed {
-  Owner owner;
-  void* data;
-  uint64_t byte_offset = 0;
-
-  void AllocData(DLTensor* tensor) const {
-    tensor->data = data;
-    tensor->byte_offset = byte_offset;
-  }
-  static void FreeData(DLTensor* /*tensor*/) {}
-};
-
 // NumPy cannot export bfloat16, so Python passes uint16 and relabels it here.
 ffi::Tensor Reinterpret(ffi::Tensor tensor, DLDataType dtype) {
   const TensorArg arg = TensorArg("tensor", tensor).OnCpu();
@@ -90,6 +76,11 @@ std::string ShapeText(ffi::ShapeView shape) {
   return "[" + text + "]";
 }
 
+bool ShapeFits(ffi::ShapeView expected, ffi::ShapeView shape) {
+  const auto fits = [](int64_t want, int64_t size) { return want == kAnySize || want == size; };
+  return std::equal(expected.begin(), expected.end(), shape.begin(), shape.end(), fits);
+}
+
 TensorArg::TensorArg(const char* name, ffi::TensorView view) : name_(name), view_(view) {
   if (view.data_ptr() == nullptr && view.numel() > 0) {
     Fail(Error::kValue, name, " has no memory behind it; pass a tensor that holds its data");
@@ -110,11 +101,9 @@ const TensorArg& TensorArg::On(DLDevice device) const {
 }
 
 const TensorArg& TensorArg::ShapeIs(ffi::ShapeView expected) const {
-  const auto fits = [](int64_t want, int64_t size) { return want == kAnySize || want == size; };
-  const ffi::ShapeView shape = view_.shape();
-  if (!std::equal(expected.begin(), expected.end(), shape.begin(), shape.end(), fits)) {
+  if (!ShapeFits(expected, view_.shape())) {
     Fail(Error::kValue, name_, " must have shape ", ShapeText(expected), ", but has ",
-         ShapeText(shape));
+         ShapeText(view_.shape()));
   }
   return *this;
 }

@@ -35,6 +35,7 @@ inline bool IsHost(DLDevice device) {
 DLDataType ToDLDataType(Dtype type);
 std::string DeviceName(DLDevice device);
 std::string ShapeText(ffi::ShapeView shape);
+bool ShapeFits(ffi::ShapeView expected, ffi::ShapeView shape);  // `expected` may have kAnySize
 
 // A tensor argument under its name. Each check raises an error that names it, or returns *this:
 //
@@ -90,6 +91,19 @@ class TensorArg {
  private:
   const char* name_;
   ffi::TensorView view_;
+};
+
+// An allocator for ffi::Tensor::FromNDAlloc that lends memory which `owner` keeps alive.
+template <typename Owner>
+struct Borrowed {
+  Owner owner;
+  void* data;
+  uint64_t byte_offset = 0;
+  void AllocData(DLTensor* tensor) const {
+    tensor->data = data;
+    tensor->byte_offset = byte_offset;
+  }
+  static void FreeData(DLTensor* /*tensor*/) {}
 };
 
 // Contiguous CPU tensors, aligned to kDataAlignment. Zeros are committed lazily.

@@ -91,9 +91,7 @@ void EngineStep::RunToCheckpoints(size_t member, int64_t rows,
     const int64_t end = *place - own.old_length;
     const int64_t count = end - own.skipped;
     if (end >= rows) return;
-    if (!own.original) {
-      own.original = HeldSequence(ffi::make_object<HeldSequenceObj>(cache_, own.id, std::nullopt));
-    }
+    if (!own.original) own.original = MakeRef<HeldSequenceObj>(cache_, own.id, std::nullopt);
     try {
       cache_->BeginForward({&own.id, 1}, {&count, 1}, std::nullopt);
     } catch (const ffi::Error& error) {

@@ -116,18 +116,17 @@ template <typename Copy>
 void ForEachPage(const CacheConfig& config, const TokenRange& range, const TensorArg& pages,
                  Copy copy) {
   const int64_t size = config.page_size;
+  const int64_t heads = config.shape(0).num_kv_heads;
+  const int64_t dim = config.shape(0).head_dim;
   pages.On(pages.on_gpu() ? config.device : kCpu).Type(config.dtype);
-  pages
-      .Shape({1, CeilDiv(range.end, size), 2, config.shape(0).num_kv_heads, size,
-              config.shape(0).head_dim})
-      .Contiguous();
-  const int64_t row = config.shape(0).head_dim * ElementBytes(config.dtype);
+  pages.Shape({1, CeilDiv(range.end, size), 2, heads, size, dim}).Contiguous();
+  const int64_t row = dim * ElementBytes(config.dtype);
   HeadRows rows = {pages.data(), row, row * size, config.dtype, pages.on_gpu()};
   for (int64_t start = 0; start < range.end; start += size) {
     for (const Side side : {Side::kKey, Side::kValue}) {
       copy(TokenRange{range.table, range.layer, start, std::min(range.end, start + size)}, side,
            rows);
-      rows = rows.from(0, config.shape(0).num_kv_heads);
+      rows = rows.from(0, heads);
     }
   }
 }
