@@ -4,6 +4,7 @@
 
 #include "backend/config.h"
 #include "backend/state_store.h"
+#include "backend/tile_layout.h"
 #include "support/threads.h"
 
 namespace kvffi {
@@ -47,6 +48,13 @@ struct UnstoredKeys {
   int64_t num_heads;
   int64_t k_dim;
   int64_t v_dim;
+
+  // Of the tiles that a backend packs them into.
+  TileLayout Layout(Dtype type) const {
+    const int64_t key_bytes = RecordBytes(type, Side::kKey, RoundUp(k_dim, 16));
+    const int64_t pair_bytes = key_bytes + RecordBytes(type, Side::kValue, RoundUp(v_dim, 16));
+    return {{type, type}, key_bytes, pair_bytes, num_heads * pair_bytes};
+  }
 };
 
 class Backend : public PageStore {

@@ -17,27 +17,17 @@
 namespace kvffi {
 
 // Weak, since a build for one processor leaves the others out.
-namespace portable {
-[[gnu::weak]] extern const Kernels kKernels;
-}
-namespace avx2 {
-[[gnu::weak]] extern const Kernels kKernels;
-}
-namespace avx512 {
-[[gnu::weak]] extern const Kernels kKernels;
-}
-namespace avx512vnni {
-[[gnu::weak]] extern const Kernels kKernels;
-}
-namespace avx512bf16 {
-[[gnu::weak]] extern const Kernels kKernels;
-}
-namespace amx {
-[[gnu::weak]] extern const Kernels kKernels;
-}
-namespace neon {
-[[gnu::weak]] extern const Kernels kKernels;
-}
+#define KVFFI_DECLARE_KERNELS(isa)             \
+  namespace isa {                              \
+  [[gnu::weak]] extern const Kernels kKernels; \
+  }
+KVFFI_DECLARE_KERNELS(portable)
+KVFFI_DECLARE_KERNELS(avx2)
+KVFFI_DECLARE_KERNELS(avx512)
+KVFFI_DECLARE_KERNELS(avx512vnni)
+KVFFI_DECLARE_KERNELS(avx512bf16)
+KVFFI_DECLARE_KERNELS(amx)
+KVFFI_DECLARE_KERNELS(neon)
 
 namespace {
 

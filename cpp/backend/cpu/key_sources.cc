@@ -37,19 +37,17 @@ void PagedKeys::Scan(const KeyRange& range, BlockSink& sink) const {
 
 PackedKeys::PackedKeys(std::span<const QuerySpan> spans, const UnstoredKeys& keys, KeyRope rope)
     : spans_(spans),
-      num_heads_(keys.num_heads),
       options_{RoundUp(keys.k_dim, 16), RoundUp(keys.v_dim, 16), rope},
-      type_(keys.k.type),
+      layout_(keys.Layout(keys.k.type)),
       first_tiles_{0} {
   for (const QuerySpan& span : spans) {
     first_tiles_.push_back(first_tiles_.back() + CeilDiv(span.num_tokens, kTileTokens));
   }
   thread_local PerThread<Scratch> scratch;
-  tiles_ = scratch->Get<std::byte>(first_tiles_.back() * num_heads_ *
-                                   RecordBytes(type_, Side::kKey, options_.k_dim + options_.v_dim));
-  ParallelFor(std::ssize(spans) * num_heads_, [&](int64_t i) {
-    const QuerySpan& span = spans[i / num_heads_];
-    const int64_t head = i % num_heads_;
+  tiles_ = scratch->Get<std::byte>(first_tiles_.back() * layout_.tile_bytes);
+  ParallelFor(std::ssize(spans) * keys.num_heads, [&](int64_t i) {
+    const QuerySpan& span = spans[i / keys.num_heads];
+    const int64_t head = i % keys.num_heads;
     for (int64_t token = 0; token < span.num_tokens; token += kTileTokens) {
       const Records records = Find(span, token / kTileTokens, head);
       const int64_t lanes = std::min(kTileTokens, span.num_tokens - token);
@@ -62,11 +60,7 @@ PackedKeys::PackedKeys(std::span<const QuerySpan> spans, const UnstoredKeys& key
 }
 
 Records PackedKeys::Find(const QuerySpan& span, int64_t tile, int64_t head) const {
-  const int64_t key_bytes = RecordBytes(type_, Side::kKey, options_.k_dim);
-  const int64_t pair_bytes = key_bytes + RecordBytes(type_, Side::kValue, options_.v_dim);
-  std::byte* k =
-      tiles_ + ((first_tiles_[&span - spans_.data()] + tile) * num_heads_ + head) * pair_bytes;
-  return {k, k + key_bytes, {type_, type_}, pair_bytes};
+  return layout_.Find(tiles_, first_tiles_[&span - spans_.data()] + tile, head);
 }
 
 void PackedKeys::Scan(const KeyRange& range, BlockSink& sink) const {

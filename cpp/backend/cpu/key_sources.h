@@ -40,9 +40,8 @@ class PackedKeys final : public KeySource {
   Records Find(const QuerySpan& span, int64_t tile, int64_t head) const;
 
   std::span<const QuerySpan> spans_;
-  const int64_t num_heads_;
   const StreamOptions options_;
-  const Dtype type_;
+  const TileLayout layout_;
   std::vector<int64_t> first_tiles_;
   std::byte* tiles_;
 };

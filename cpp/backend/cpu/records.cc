@@ -71,11 +71,8 @@ void ConvertRow(const Kernels& kernels, Dtype source_type, const std::byte* sour
     return;
   }
   std::array<float, kMaxDim> wide;
-  for (int64_t done = 0; done < count; done += kMaxDim) {
-    const int64_t size = std::min(kMaxDim, count - done);
-    kernels.widen(source_type, source + done * ElementBytes(source_type), size, wide.data());
-    kernels.narrow(wide.data(), size, target_type, target + done * ElementBytes(target_type));
-  }
+  kernels.widen(source_type, source, count, wide.data());
+  kernels.narrow(wide.data(), count, target_type, target);
 }
 
 void WriteLanes(const Kernels& kernels, TokenRows rows, const RecordLanes& record) {

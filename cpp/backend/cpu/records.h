@@ -33,7 +33,7 @@ void ConvertRecord(const Kernels& kernels, const RecordLanes& source, Dtype type
 // A whole record from its float tiles, as any quantized type.
 void SealRecord(const Kernels& kernels, const RecordTiles& source, Dtype type, std::byte* target);
 
-// Copies `count` floats from one type to another.
+// Copies `count` floats, at most kMaxDim, from one type to another.
 void ConvertRow(const Kernels& kernels, Dtype source_type, const std::byte* source, int64_t count,
                 Dtype target_type, std::byte* target);
 

@@ -133,19 +133,16 @@ class CudaBackend final : public Backend {
     CheckRange("on a GPU, the size of v", keys.v_dim, 1, kMaxHeadDim);
     const int64_t gqa_ratio = config_.shape(args.layer).num_qo_heads / keys.num_heads;
     const KeyShape shape = {keys.num_heads, gqa_ratio, keys.k_dim, keys.v_dim};
-    const int64_t key_bytes = RecordBytes(config_.dtype, Side::kKey, RoundUp(keys.k_dim, 16));
-    const int64_t pair_bytes =
-        key_bytes + RecordBytes(config_.dtype, Side::kValue, RoundUp(keys.v_dim, 16));
+    const TileLayout layout = keys.Layout(config_.dtype);
     Run(args.layer, [&](const Scope& gpu) {
       if (!own_batch_ || own_batch_->shape != shape) {
         own_batch_.reset();
         own_plan_.Begin(*plan_);
         const Batch batch = AddBatch(gpu, own_plan_, shape, nullptr, 0);
-        own_tiles_.Reserve(CheckedProduct({batch.row_runs.count, keys.num_heads, pair_bytes}));
+        own_tiles_.Reserve(CheckedProduct({batch.row_runs.count, layout.tile_bytes}));
         own_plan_.Upload(gpu, uploader_);
         own_batch_ = batch;
       }
-      const TileLayout layout = {{config_.dtype, config_.dtype}, key_bytes, pair_bytes, 0};
       const LayerRecords records = {layout,
                                     layout,
                                     0,
@@ -173,13 +170,15 @@ class CudaBackend final : public Backend {
         LayerOf(range.layer, range.step != nullptr ? staging_.Find(range.layer) : nullptr);
     CheckSound();
     if (!rows.on_gpu) return host_copies_.Read(layer, range, side, rows);
-    Run(range.layer, [&](const Scope& gpu) { layer.Read(gpu, range, side, rows); });
+    Run(range.layer,
+        [&](const Scope& gpu) { layer.CopyRows(gpu, range, side, rows, /*to_tiles=*/false); });
   }
 
   void Write(const TokenRange& range, Side side, HeadRows rows) const override {
     const DeviceLayer layer = LayerOf(range.layer);
     if (!rows.on_gpu) return host_copies_.Write(layer, range, side, rows);
-    Run(range.layer, [&](const Scope& gpu) { layer.Write(gpu, range, side, rows); });
+    Run(range.layer,
+        [&](const Scope& gpu) { layer.CopyRows(gpu, range, side, rows, /*to_tiles=*/true); });
   }
 
   void Export(const TokenRange& range, Side side, std::byte* records) const override {

@@ -37,39 +37,6 @@ class MoveQueue {
   const DeviceLayer layer_;
 };
 
-void CopyRows(const Scope& gpu, const DeviceLayer& layer, const TokenRange& range, Side side,
-              HeadRows rows, bool to_tiles) {
-  CopyRowsJob job = {layer.records(), rows, side, to_tiles, 0, {}};
-  const auto flush = [&] {
-    if (job.num_runs > 0) gpu.Queue(&Api::copy_rows, job);
-    job.num_runs = 0;
-  };
-  range.table.ForEachRun(range.begin, range.end, [&](const Run& run) {
-    const TileId tile = to_tiles ? range.table.Locate(run.tile) : range.table.LocateToRead(run);
-    const int64_t staged =
-        layer.staged != nullptr ? range.step->WholeTileOf(run.index) : kNotStaged;
-    job.runs[job.num_runs++] = layer.store.RunAt(tile, run, run.index - range.begin, staged);
-    if (job.num_runs == CopyRowsJob::kMaxRuns) flush();
-  });
-  flush();
-}
-
-void CopyRecords(const Scope& gpu, const DeviceLayer& layer, const TokenRange& range, Side side,
-                 std::byte* packed, bool to_tiles) {
-  const LayerShape& shape = layer.shape();
-  const int64_t size = shape.RecordSize(side, shape.storage.of(side));
-  MoveQueue moves(gpu, layer);
-  moves.job.layouts[kPacked] = {shape.storage, 0, size, 0};
-  moves.job.first_side = side;
-  moves.job.num_sides = 1;
-  range.table.ForEachRun(range.begin, range.end, [&](const Run& run) {
-    const MoveEnd own = moves.At(range.table.Locate(run.tile));
-    const MoveEnd other = {std::exchange(packed, packed + shape.num_kv_heads * size), kPacked};
-    moves.Add(to_tiles ? TileMove{other, own} : TileMove{own, other});
-  });
-  moves.Flush();
-}
-
 }  // namespace
 
 void DeviceStore::Apply(const Scope& gpu, std::span<const PageEdit> edits) const {
@@ -98,22 +65,35 @@ LayerRecords DeviceLayer::records() const {
           .v_dim = static_cast<int>(shape().v_dim())};
 }
 
-void DeviceLayer::Read(const Scope& gpu, const TokenRange& range, Side side, HeadRows rows) const {
-  CopyRows(gpu, *this, range, side, rows, /*to_tiles=*/false);
+void DeviceLayer::CopyRows(const Scope& gpu, const TokenRange& range, Side side, HeadRows rows,
+                           bool to_tiles) const {
+  CopyRowsJob job = {records(), rows, side, to_tiles, 0, {}};
+  const auto flush = [&] {
+    if (job.num_runs > 0) gpu.Queue(&Api::copy_rows, job);
+    job.num_runs = 0;
+  };
+  range.table.ForEachRun(range.begin, range.end, [&](const Run& run) {
+    const TileId tile = to_tiles ? range.table.Locate(run.tile) : range.table.LocateToRead(run);
+    const int64_t staged_tile = staged != nullptr ? range.step->WholeTileOf(run.index) : kNotStaged;
+    job.runs[job.num_runs++] = store.RunAt(tile, run, run.index - range.begin, staged_tile);
+    if (job.num_runs == CopyRowsJob::kMaxRuns) flush();
+  });
+  flush();
 }
 
-void DeviceLayer::Write(const Scope& gpu, const TokenRange& range, Side side, HeadRows rows) const {
-  CopyRows(gpu, *this, range, side, rows, /*to_tiles=*/true);
-}
-
-void DeviceLayer::Export(const Scope& gpu, const TokenRange& range, Side side,
-                         std::byte* packed) const {
-  CopyRecords(gpu, *this, range, side, packed, /*to_tiles=*/false);
-}
-
-void DeviceLayer::Import(const Scope& gpu, const TokenRange& range, Side side,
-                         std::byte* packed) const {
-  CopyRecords(gpu, *this, range, side, packed, /*to_tiles=*/true);
+void DeviceLayer::CopyRecords(const Scope& gpu, const TokenRange& range, Side side,
+                              std::byte* packed, bool to_tiles) const {
+  const int64_t size = shape().RecordSize(side, shape().storage.of(side));
+  MoveQueue moves(gpu, *this);
+  moves.job.layouts[kPacked] = {shape().storage, 0, size, 0};
+  moves.job.first_side = side;
+  moves.job.num_sides = 1;
+  range.table.ForEachRun(range.begin, range.end, [&](const Run& run) {
+    const MoveEnd own = moves.At(range.table.Locate(run.tile));
+    const MoveEnd other = {std::exchange(packed, packed + shape().num_kv_heads * size), kPacked};
+    moves.Add(to_tiles ? TileMove{other, own} : TileMove{own, other});
+  });
+  moves.Flush();
 }
 
 void DeviceLayer::Restage(const Scope& gpu, const StepPlan& plan, int32_t group) const {

@@ -37,12 +37,11 @@ struct DeviceLayer {
   const LayerShape& shape() const { return store.shape(); }
   LayerRecords records() const;
 
-  // As in Backend, for rows and records on the GPU.
-  void Read(const Scope& gpu, const TokenRange& range, Side side, HeadRows rows) const;
-  void Write(const Scope& gpu, const TokenRange& range, Side side, HeadRows rows) const;
-  void Export(const Scope& gpu, const TokenRange& range, Side side, std::byte* packed) const;
-  void Import(const Scope& gpu, const TokenRange& range, Side side, std::byte* packed) const;
-
+  // As Backend's Read and Export, or its Write and Import if `to_tiles`, for memory on the GPU.
+  void CopyRows(const Scope& gpu, const TokenRange& range, Side side, HeadRows rows,
+                bool to_tiles) const;
+  void CopyRecords(const Scope& gpu, const TokenRange& range, Side side, std::byte* packed,
+                   bool to_tiles) const;
   // Stages the step's whole tiles again, from the pool.
   void Restage(const Scope& gpu, const StepPlan& plan, int32_t group) const;
 };

@@ -113,7 +113,7 @@ void HostCopies::ForEachSubrange(const TokenRange& range, int64_t tile_bytes, co
 void HostCopies::Read(const DeviceLayer& layer, const TokenRange& range, Side side, HeadRows rows) {
   const DenseRows dense(layer.shape(), side);
   ForEachSubrange(range, dense.TileBytes(), [&](const TokenRange& subrange, const Turn& turn) {
-    layer.Read(turn.gpu, subrange, side, dense.At(turn.device()));
+    layer.CopyRows(turn.gpu, subrange, side, dense.At(turn.device()), /*to_tiles=*/false);
     turn.Download();
     dense.Copy(rows.from(turn.row), dense.At(turn.pinned()), subrange);
   });
@@ -125,7 +125,7 @@ void HostCopies::Write(const DeviceLayer& layer, const TokenRange& range, Side s
   ForEachSubrange(range, dense.TileBytes(), [&](const TokenRange& subrange, const Turn& turn) {
     dense.Copy(dense.At(turn.pinned()), rows.from(turn.row), subrange);
     turn.StartUpload();
-    layer.Write(turn.gpu, subrange, side, dense.At(turn.device()));
+    layer.CopyRows(turn.gpu, subrange, side, dense.At(turn.device()), /*to_tiles=*/true);
     turn.gpu.Queue(&Api::wait);
   });
 }
@@ -134,7 +134,7 @@ void HostCopies::Export(const DeviceLayer& layer, const TokenRange& range, Side 
                         std::byte* records) {
   const int64_t tile_bytes = PackedTileBytes(layer.shape(), side);
   ForEachSubrange(range, tile_bytes, [&](const TokenRange& subrange, const Turn& turn) {
-    layer.Export(turn.gpu, subrange, side, turn.device());
+    layer.CopyRecords(turn.gpu, subrange, side, turn.device(), /*to_tiles=*/false);
     turn.Download();
     std::memcpy(records + turn.row / kTileTokens * tile_bytes, turn.pinned(), turn.bytes);
   });
@@ -146,7 +146,7 @@ void HostCopies::Import(const DeviceLayer& layer, const TokenRange& range, Side 
   ForEachSubrange(range, tile_bytes, [&](const TokenRange& subrange, const Turn& turn) {
     std::memcpy(turn.pinned(), records + turn.row / kTileTokens * tile_bytes, turn.bytes);
     turn.StartUpload();
-    layer.Import(turn.gpu, subrange, side, turn.device());
+    layer.CopyRecords(turn.gpu, subrange, side, turn.device(), /*to_tiles=*/true);
     turn.gpu.Queue(&Api::wait);
   });
 }
