@@ -80,7 +80,7 @@ FunctionTable::FunctionTable(ffi::AnyView library, DLDevice device, ffi::String 
       metadata_text_(MetadataText(local_model_)),
       metadata_(Metadata(local_model_)),
       model_(local_model_) {
-  JsonObject::Parse("config", std::string(config_));
+  JsonObject::Parse("config", std::string(config_));  // raises unless it is a JSON object
   CheckSplit(metadata_, "tensor_parallel_shards", "shards", shards);
   CheckSplit(metadata_, "pipeline_parallel_stages", "stages", stages);
   if (shards * stages != workers_->count()) {

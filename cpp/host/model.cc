@@ -62,7 +62,7 @@ bool CallsDispatcher(const ffi::Module& executable) {
 
 ffi::Module LoadExecutable(const ffi::String& library) {
   constexpr std::string_view kSystem = "system://";
-  RuntimeFunction("vm.builtin.alloc_storage");
+  RuntimeFunction("vm.builtin.alloc_storage");  // raises unless TVM is loaded
   std::string path = library;
   std::optional<ffi::Module> code;
   if (path.starts_with(kSystem)) {

@@ -20,7 +20,7 @@ void CheckTvmHas(DLDevice device) {
   if (RuntimeFunction("runtime.GetDeviceAttr")(static_cast<int>(device.device_type),
                                                device.device_id, kExists)
           .try_cast<bool>() != true) {
-    Fail(Error::kRuntime, "TVM has no device ", DeviceName(device),
+    Fail(Error::kRuntime, "TVM cannot use ", DeviceName(device),
          "; check its build and the driver");
   }
 }
@@ -36,7 +36,7 @@ ffi::Function RuntimeFunction(std::string_view name) {
 ffi::Tensor EmptyOnDevice(const ffi::Shape& shape, DLDataType dtype, DLDevice device) {
   if (device.device_type == kDLCPU) return ZerosTensor(shape, dtype);
   if (IsOurs(device)) return EmptyTensorOn(shape, dtype, device);
-  TensorBytes(shape, dtype);
+  TensorBytes(shape, dtype);  // checks the shape
   CheckTvmHas(device);
   return RuntimeFunction("runtime.TVMTensorAllocWithScope")(shape, dtype, device, nullptr)
       .cast<ffi::Tensor>();

@@ -72,7 +72,7 @@ ffi::Any SendLastStageToWorker0(int64_t sender, ffi::AnyView value, ffi::Shape s
   const auto rank = RuntimeFunction("runtime.disco.worker_rank")().cast<int64_t>();
   if (rank == sender) RuntimeFunction("runtime.disco.send_to_worker")(value, 0);
   if (rank != 0) return nullptr;
-  TensorBytes(shape, dtype);
+  TensorBytes(shape, dtype);  // checks the shape
   ffi::Any result = RuntimeFunction("runtime.disco.empty")(shape, dtype, nullptr, false, false);
   RuntimeFunction("runtime.disco.recv_from_worker")(result, sender);
   return result;

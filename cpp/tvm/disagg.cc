@@ -30,7 +30,7 @@ void Attach(Cache cache, ffi::Function prepare_recv, ffi::Function mark_send) {
   }
   const CacheLock lock = cache->state().Lock();
   if (!cache->endpoint.defined()) cache->endpoint = ffi::ObjectRef(ffi::make_object<EndpointObj>());
-  std::swap(EndpointOf(cache).prepare_recv, prepare_recv);  // the old ones go after the lock has
+  std::swap(EndpointOf(cache).prepare_recv, prepare_recv);  // frees the old ones without the lock
   std::swap(EndpointOf(cache).mark_send, mark_send);
 }
 

@@ -165,7 +165,7 @@ std::string Metadata(const PagedKVCache& cache, int64_t id) {
 
 void ExportGroup(const PagedKVCache& cache, int64_t id, int64_t group, ffi::TensorView target) {
   const CacheConfig& config = cache->config();
-  Layout(cache);
+  Layout(cache);  // raises if TVM has no form for this cache
   CheckRange("the group", group, 0, config.num_layers - 1);
   const Lease lease(cache->state(), id, Lease::kInspect);
   const int64_t length = PlainLength(lease);

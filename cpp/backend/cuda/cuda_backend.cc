@@ -236,7 +236,7 @@ class CudaBackend final : public Backend {
     staged_memory_.Reserve(staging_.BeginStep(config_.usual_step_tokens / kTileTokens));
     for (size_t group = 0; group < stores_.size(); ++group) {
       const LayerShape& shape = stores_[group].shape();
-      // A sequence holds one, and a step reserves two more for it.
+      // A sequence holds one open buffer, and a step reserves two more for it.
       const int64_t tiles = config_.groups[group].num_pages * config_.page_size / kTileTokens;
       if (shape.quantized())
         stores_[group].ReserveOpenBuffers(std::min(tiles, 3 * config_.usual_sequences));

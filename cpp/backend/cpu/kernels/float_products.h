@@ -129,8 +129,7 @@ class FloatSums {
 };
 
 template <int R>
-inline constexpr int kFloatWidth = kWidthFor < R,
-                     kParts == 1 ? 24 : kFloatRows > ;
+inline constexpr int kFloatWidth = kWidthFor<R, (kParts == 1 ? 24 : kFloatRows)>;
 
 template <Dtype kType, int R>
 [[gnu::noinline]] void FloatScores(const Pass& pass) {

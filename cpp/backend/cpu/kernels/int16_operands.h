@@ -22,7 +22,7 @@ namespace kvffi::KVFFI_ISA {
 
 // Each has room for what rounding adds to it.
 inline constexpr float kMostEntry = 32700;
-inline constexpr float kKeyLength = 46300;  // and a query's
+inline constexpr float kKeyLength = 46300;  // of a key or a query
 inline constexpr float kWeightsLength = kMostEntry;
 inline constexpr float kChannelLength = 65400;  // of one channel of a block's values
 
@@ -329,7 +329,7 @@ struct Int16Values {
   }
 
   std::byte* words;
-  float longest;   // value
+  float longest;   // the greatest length of a value
   float variance;  // that rounding adds to an output, for weights times lengths of length 1
   // `lengths` are divided by `longest`, and the other two multiplied.
   alignas(kCacheLine) float lengths[kBlockTokens];

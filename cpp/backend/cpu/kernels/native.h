@@ -4,6 +4,7 @@
 //
 //   kFloatRows, kIntRows  how many query rows keep their accumulators in registers at once
 //   Max                   Max(a, NaN) is NaN
+//   Sqrt                  only AVX2 and AVX-512 have it, for attention in 16-bit integers
 //   FromHalf, ToHalf      float16 to float32 and back
 //   Widen, Narrow         16-bit integers to 32-bit ones, and back for those that fit unsigned
 //   MulPairs              multiplies 16-bit lanes and adds neighbours
@@ -25,13 +26,9 @@
 //                         a pair from memory
 //   AddQuads              adds the four products of unsigned and signed bytes in each lane
 //
-// Such a one, and AVX2, have:
-//
-//   Sqrt
-//
 // One that defines KVFFI_BFLOAT_DOT_PRODUCTS:
 //
-//   AddBFloatPairs        the same for pairs of bfloat16, into float32
+//   AddBFloatPairs        as AddPairs, for pairs of bfloat16 and sums in float32
 //
 // One that defines KVFFI_MATRIX_REGISTERS has eight matrix registers, with rows of 64 bytes:
 //
