@@ -83,7 +83,7 @@ class ParamLoader {
     // One mapping can use huge pages, and what this worker does not load is never committed.
     int64_t total = 0;
     for (const auto& [name, record] : records_) {
-      total += RoundUp(CheckRange(name, record.bytes, 0, kLargest - total), kAlignment);
+      total += RoundUp(CheckRange(name, record.bytes, 0, kLargest - total), kDataAlignment);
     }
     if (device.device_type == kDLCPU) arena_ = ZerosTensor(ffi::Shape{total}, kUInt8);
   }
@@ -100,7 +100,6 @@ class ParamLoader {
   }
 
  private:
-  static constexpr int64_t kAlignment = 64;
   static constexpr int64_t kLargest = int64_t{1} << 56;
 
   ffi::Any Param(const JsonObject& param) {
@@ -126,9 +125,8 @@ class ParamLoader {
     for (const ffi::Any& size : param.Get<json::Array>("shape")) {
       shape.push_back(size.as<int64_t>().value_or(kAnySize));  // a name stands for a free size
     }
-    const auto fits = [](int64_t want, int64_t size) { return want == kAnySize || want == size; };
     const auto dtype = param.Get<ffi::String>("dtype");
-    if (!std::ranges::equal(shape, tensor.shape(), fits) ||
+    if (!ShapeFits(ffi::Shape(shape), tensor.shape()) ||
         tensor.dtype() != ffi::StringToDLDataType(dtype)) {
       Fail(Error::kValue, "the model wants ", Quote(param.Get<std::string>("name")), " as ", dtype,
            ShapeText(ffi::Shape(shape)), ", but the weights have ", tensor.dtype(),
@@ -157,7 +155,7 @@ class ParamLoader {
       return Read(record, EmptyTensor(record.shape, record.dtype));
     }
     const ffi::Tensor place = ViewOf(arena_, used_, record.shape, record.dtype);
-    used_ += RoundUp(record.bytes, kAlignment);
+    used_ += RoundUp(record.bytes, kDataAlignment);
     return Read(record, place);
   }
 

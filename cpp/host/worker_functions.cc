@@ -51,7 +51,6 @@ ffi::Any Empty(const ffi::Shape& shape, DLDataType dtype, bool worker0_only, con
 
 // target[offset : offset + n] = source, for a source of shape [n, hidden] on any device.
 ffi::Tensor CopyEmbeddingToOffset(const ffi::Tensor& source, ffi::Tensor target, int64_t offset) {
-  if (!source.defined() || !target.defined()) Fail(Error::kType, "expected two tensors, not None");
   TensorArg("target", target).Shape({kAnySize, kAnySize}).Contiguous();
   TensorArg("source", source).Shape({kAnySize, target.size(1)}).Type(target.dtype()).Contiguous();
   if (offset < 0 || offset > target.size(0) - source.size(0)) {
@@ -73,7 +72,7 @@ ffi::Any SendLastStageToWorker0(int64_t sender, ffi::AnyView value, ffi::Shape s
   const auto rank = RuntimeFunction("runtime.disco.worker_rank")().cast<int64_t>();
   if (rank == sender) RuntimeFunction("runtime.disco.send_to_worker")(value, 0);
   if (rank != 0) return nullptr;
-  TensorBytes(shape, dtype);
+  TensorBytes(shape, dtype);  // checks the shape
   ffi::Any result = RuntimeFunction("runtime.disco.empty")(shape, dtype, nullptr, false, false);
   RuntimeFunction("runtime.disco.recv_from_worker")(result, sender);
   return result;

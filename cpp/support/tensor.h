@@ -22,6 +22,7 @@ inline constexpr DLDataType kInt32 = {kDLInt, 32, 1};
 inline constexpr DLDataType kInt64 = {kDLInt, 64, 1};
 inline constexpr DLDataType kFloat32 = {kDLFloat, 32, 1};
 
+inline constexpr int64_t kDataAlignment = 64;  // in bytes, as TVM wants it
 // In an expected shape: a size that the caller is free to choose.
 inline constexpr int64_t kAnySize = -1;
 
@@ -34,6 +35,7 @@ inline bool IsHost(DLDevice device) {
 DLDataType ToDLDataType(Dtype type);
 std::string DeviceName(DLDevice device);
 std::string ShapeText(ffi::ShapeView shape);
+bool ShapeFits(ffi::ShapeView expected, ffi::ShapeView shape);  // `expected` may have kAnySize
 
 // A tensor argument under its name. Each check raises an error that names it, or returns *this:
 //
@@ -91,7 +93,20 @@ class TensorArg {
   ffi::TensorView view_;
 };
 
-// Contiguous CPU tensors, aligned to 64 bytes as TVM wants. Zeros are committed lazily.
+// An allocator for ffi::Tensor::FromNDAlloc that lends memory which `owner` keeps alive.
+template <typename Owner>
+struct Borrowed {
+  Owner owner;
+  void* data;
+  uint64_t byte_offset = 0;
+  void AllocData(DLTensor* tensor) const {
+    tensor->data = data;
+    tensor->byte_offset = byte_offset;
+  }
+  static void FreeData(DLTensor* /*tensor*/) {}
+};
+
+// Contiguous CPU tensors, aligned to kDataAlignment. Zeros are committed lazily.
 ffi::Tensor EmptyTensor(ffi::ShapeView shape, DLDataType dtype);
 ffi::Tensor ZerosTensor(ffi::ShapeView shape, DLDataType dtype);
 

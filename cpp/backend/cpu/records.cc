@@ -71,11 +71,8 @@ void ConvertRow(const Kernels& kernels, Dtype source_type, const std::byte* sour
     return;
   }
   std::array<float, kMaxDim> wide;
-  for (int64_t done = 0; done < count; done += kMaxDim) {
-    const int64_t size = std::min(kMaxDim, count - done);
-    kernels.widen(source_type, source + done * ElementBytes(source_type), size, wide.data());
-    kernels.narrow(wide.data(), size, target_type, target + done * ElementBytes(target_type));
-  }
+  kernels.widen(source_type, source, count, wide.data());
+  kernels.narrow(wide.data(), count, target_type, target);
 }
 
 void WriteLanes(const Kernels& kernels, TokenRows rows, const RecordLanes& record) {
@@ -125,7 +122,7 @@ void ConvertRecord(const Kernels& kernels, const RecordLanes& source, Dtype type
   if (type == Dtype::kFloat16 && IsQuantized(source.type)) {
     // Rounding to the grid may have stepped just past the largest float16.
     for (int64_t i = 0; i < padded * kTileTokens; ++i) {
-      wide[i] = std::clamp(wide[i], -65504.0F, 65504.0F);
+      wide[i] = std::clamp(wide[i], -kLargestFloat16, kLargestFloat16);
     }
   }
   switch (Describe(type).codec) {  // the compiler refuses a codec that is left out
