@@ -23,9 +23,9 @@ from ._continuous_batching import batching_methods
 from ._engine import Engine
 from ._generation import Generation, generating, most_new_tokens, take_chunk_size, take_images
 from ._interrupts import run_then
+from ._linear_layers import leave_shared_layers
 from ._methods import ReplacedMethod
 from ._monitor import Monitor
-from ._products import leave_shared_layers
 from ._refusal import NO_GRADIENTS, RefusalError, refuse
 from ._rows import checked_salt
 from ._serving import ServedCall, publish

@@ -33,7 +33,7 @@ _PLAIN = (type(None), bool, int, float, str)
 _ARRAY_FACTS = (np.generic, np.dtype, torch.dtype, torch.device, torch.qscheme, torch.layout)
 _BY_REPR = (*_PLAIN, *_ARRAY_FACTS, complex, bytes, slice, range, type(...), enum.Enum)
 _BY_NAME = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger)
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 class _UnreadableError(Exception):
@@ -223,7 +223,7 @@ class Description:
 
     def _tensor_contents(self, tensor: Any) -> object:
         kind = type(tensor)
-        if kind not in _PLAIN_TENSORS:
+        if kind not in PLAIN_TENSORS:
             inner = vars(tensor)
             if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
                 with torch._C.DisableTorchFunctionSubclass():
@@ -247,9 +247,7 @@ _LEAST_OBJECT_BYTES = max(torch.nn.Module.__basicsize__, types.SimpleNamespace._
 
 def _is_plain(tensor: Any) -> bool:
     return (
-        type(tensor) in _PLAIN_TENSORS
-        and tensor.layout is torch.strided
-        and not tensor.is_quantized
+        type(tensor) in PLAIN_TENSORS and tensor.layout is torch.strided and not tensor.is_quantized
     )
 
 

@@ -8,22 +8,17 @@ faster than MKL, to which PyTorch would give them.
 from __future__ import annotations
 
 import functools
-import threading
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from .. import _native
-from ._foreign_code import GLOBAL_HOOKS, home_of
-from ._interrupts import Result, run_then
+from ._description import PLAIN_TENSORS
+from ._interrupts import Result
+from ._linear_layers import TORCH_LINEAR, redirected
 
-_LINEAR = torch._C._nn.linear
-_SLOT = "_compiled_call_impl"
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
-_SHARED: weakref.WeakSet[Any] = weakref.WeakSet()  # modules of several attached models
 
 
 @functools.cache
@@ -42,8 +37,8 @@ def _mkl_is_slow() -> bool:
 def _is_plain(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
     """Both kernels check less than PyTorch does."""
     return (
-        type(rows) in _PLAIN
-        and type(weight) in _PLAIN
+        type(rows) in PLAIN_TENSORS
+        and type(weight) in PLAIN_TENSORS
         and rows.dtype == weight.dtype
         and rows.dtype in _TYPES
         and weight.layout == rows.layout == torch.strided
@@ -73,52 +68,9 @@ def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
             return out if bias is None else out.add_(bias)
         if is_float32 and _mkl_is_slow() and torch.backends.mkldnn.enabled:
             return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-    return _LINEAR(rows, weight, bias)
-
-
-def _call(module: Any, thread: int, *args: Any, **keywords: Any) -> Any:
-    """Stands for a call of the module. Other threads may be running it as a plain model."""
-    if threading.get_ident() != thread or len(args) != 1 or keywords:
-        return module._call_impl(*args, **keywords)
-    return linear(args[0], module.weight, module.bias)
-
-
-def leave_shared_layers(model: Any, others: Iterable[Any]) -> None:
-    """Another attached model would take `_call` on a layer of its own for a change."""
-    for other in others:
-        _SHARED.update(set(model.modules()).intersection(other.modules()))
+    return TORCH_LINEAR(rows, weight, bias)
 
 
 def with_fast_products(layers: Iterable[Any], work: Callable[[], Result]) -> Result:
-    """Runs `work`, which is a pass of a model on a CPU that has these linear layers.
-
-    Meanwhile they have `_call` in the place where `Module.compile` puts its function. Copies and
-    pickles leave that out, and unlike a `TorchFunctionMode` it costs other operations nothing.
-    """
-    is_patched = (
-        torch.nn.functional.linear is not _LINEAR
-        or home_of(torch.nn.Linear.forward) != torch.nn.Linear.__module__
-    )
-    if is_patched or torch.is_grad_enabled() or any(GLOBAL_HOOKS):
-        return work()
-    thread = threading.get_ident()
-    taken = [
-        (vars(own), functools.partial(_call, own, thread))
-        for own in layers
-        if type(own) is torch.nn.Linear
-        and own not in _SHARED
-        and not (own._forward_hooks or own._forward_pre_hooks or own._compiled_call_impl)
-        and "forward" not in vars(own)
-    ]
-
-    def take_and_work() -> Result:
-        for fields, call in taken:
-            fields[_SLOT] = call
-        return work()
-
-    def give_back() -> None:
-        for fields, call in taken:
-            if fields.get(_SLOT) is call:  # or the layer has been compiled meanwhile
-                del fields[_SLOT]
-
-    return run_then(take_and_work, give_back)
+    """Runs `work`, which is a pass of a model on a CPU that has these linear layers."""
+    return work() if torch.is_grad_enabled() else redirected(layers, linear, work)
