@@ -94,9 +94,13 @@ class Batch(DynamicCache):  # type: ignore[misc]
         self._listener().given = key_states, value_states
         return key_states, value_states
 
-    def _listener(self) -> Listener:
+    def _maybe_listener(self) -> Listener | None:
+        """That of the pass which this thread is running on this batch, if there is one."""
         listener = this_thread.switch.listener
-        if listener is None or listener.batch is not self:
+        return listener if listener is not None and listener.batch is self else None
+
+    def _listener(self) -> Listener:
+        if (listener := self._maybe_listener()) is None:
             raise RuntimeError("this cache works only in calls of the attached model that made it")
         return listener
 
@@ -135,18 +139,15 @@ class Batch(DynamicCache):  # type: ignore[misc]
 
     def _recorded_tokens(self) -> int | None:
         """How many last tokens `crop` may take back: in this pass if there is one, or in any."""
-        listener, tape = this_thread.switch.listener, self.rows.tape
-        if listener is not None and listener.batch is self:
+        if listener := self._maybe_listener():
             record = listener.states.record if listener.states else None
             return record.last_tokens if record else None
-        return tape.last_tokens if tape else None
+        return self.rows.tape.last_tokens if self.rows.tape else None
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """Within a pass, the columns that come before the pass's own."""
-        listener = this_thread.switch.listener
-        if listener is not None and listener.batch is self:
-            return listener.first_column
-        return int(self.rows.real.shape[1])
+        listener = self._maybe_listener()
+        return listener.first_column if listener else int(self.rows.real.shape[1])
 
     def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0

@@ -41,7 +41,6 @@ class Positions:
     """Dynamic RoPE: from this many positions on, each call rotates in a way of its own."""
     shifters: tuple[Any, ...] = ()
     """Qwen-VL's modules that keep `rope_deltas`: what the last image adds to later positions."""
-
     dynamic_ropes: tuple[Any, ...] = ()
     """The modules that keep the frequencies of the longest call so far."""
 

@@ -21,9 +21,10 @@ _LIMITS = ("max_new_tokens", "max_length")
 _DEFAULT_LIMIT = 20  # that of transformers
 _DRAFT_TOKENS = 32  # that a step may have beyond the longest answer
 _FEATURES = "mm_encoder_outputs"
-# With these, `generate` needs the images' features itself, or does not run on kvffi.
+# With these, `generate` wants more than logits of the prompt, or does not run on kvffi.
+_NEED_WHOLE_PROMPT = {"cache_implementation", "output_attentions", "output_hidden_states"}
+# With these, it needs the images' features itself.
 _NEED_FEATURES = {"assistant_model", "assistant_early_exit", "custom_generate", "token_healing"}
-_NEED_FEATURES |= {"cache_implementation", "output_attentions", "output_hidden_states"}
 _BESIDE_IMAGES = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _BESIDE_IMAGES |= {*TOKEN_TYPES, *CACHE_NAMES}
 
@@ -121,7 +122,7 @@ def take_images(
         or not _is_called_directly(model)
         or given & set(finding.runner.parameters) - {*_BESIDE_IMAGES, *form.names}
         or any(type(own) is not DynamicCache or own.get_seq_length() for own in caches)
-        or any(map(setting, _NEED_FEATURES))
+        or any(map(setting, _NEED_WHOLE_PROMPT | _NEED_FEATURES))
         or setting("use_cache") is False
         or (setting("prefill_chunk_size") and not finding.runner.chunk_tokens)
         or not (rows := find_images(form, _prompt_of(args, arguments), arguments))
@@ -166,7 +167,7 @@ def take_chunk_size(
         or ids.shape[-1] >= min(positions.long_after, positions.dynamic_from)
         or tensors - {"inputs", "input_ids", "attention_mask"}
         or any(arguments.get(name) is not None for name in CACHE_NAMES)
-        or any(map(setting, ("cache_implementation", "output_attentions", "output_hidden_states")))
+        or any(map(setting, _NEED_WHOLE_PROMPT))
     ):
         return None
     arguments["prefill_chunk_size"] = None

@@ -35,14 +35,21 @@ class Segment(NamedTuple):
     """How many of its last tokens `crop` may take back, if a hybrid's tape is to record it."""
 
 
+def _step_of(
+    runner: Runner, batch: Batch, segments: list[Segment], *args: Any, **options: Any
+) -> Step:
+    """The other arguments are those of `Step` from `first_column` on."""
+    growths = [(segment.row, len(segment.ids)) for segment in segments]
+    options |= {"hybrid": runner.hybrid, "recorded": segments[0].recorded}
+    return Step(batch, runner.attentions, growths, *args, **options)
+
+
 def run_alone(runner: Runner, batch: Batch, segment: Segment) -> Any:
     """Returns the model's output. As in a packed pass, the model sees no past but by positions."""
     assert segment.inputs is not None
     real = torch.ones((1, len(segment.ids)), dtype=torch.bool, device="cpu")
     check = MaskCheck(real, len(segment.ids), segment.row.length)
-    growths = [(segment.row, len(segment.ids))]
-    hybrid: dict[str, Any] = {"hybrid": runner.hybrid, "recorded": segment.recorded}
-    step = Step(batch, runner.attentions, growths, 0, tuple(real.shape), check=check, **hybrid)
+    step = _step_of(runner, batch, [segment], 0, tuple(real.shape), check=check)
     arguments = segment.inputs | {"logits_to_keep": max(segment.wanted, 1)}
     return runner.run(step, arguments, lambda: None)
 
@@ -88,9 +95,7 @@ def run_packed(
             end += len(segment.ids)
             kept += range(end - segment.wanted, end)
         arguments["logits_to_keep"] = torch.tensor(kept, device=runner.device)
-    growths = [(segment.row, len(segment.ids)) for segment in segments]
-    hybrid: dict[str, Any] = {"hybrid": runner.hybrid, "recorded": segments[0].recorded}
-    step = Step(batch, runner.attentions, growths, first_column, shape, computed, **hybrid)
+    step = _step_of(runner, batch, segments, first_column, shape, computed)
     output = with_fast_products(
         runner.linear_layers if inputs[0].is_cpu else (),
         lambda: runner.run(step, arguments, on_step),

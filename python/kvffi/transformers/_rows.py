@@ -90,14 +90,14 @@ class Rows:
     def holds_pages(self) -> bool:
         return bool(self._owned)
 
-    def new_id(self) -> int:
+    def _new_id(self) -> int:
         """Owned before its sequence exists, so that no interrupt can lose one."""
         self._owned.add(seq_id := next(_IDS))
         return seq_id
 
     def start(self, prompt: Sequence[int] | None, prefixes: PrefixStore | None) -> Row:
         """An unlisted row, on the prompt's longest cached prefix short of its last token."""
-        seq_id = self.new_id()
+        seq_id = self._new_id()
         if prompt is None or not (self.may_publish or self.can_recompute):
             return Row(seq_id, self.cache.add_sequence(seq_id))
         length = (prefixes or self.cache).add_sequence(seq_id, tokens=prompt, salt=self.salt)
@@ -109,7 +109,7 @@ class Rows:
 
     def fork(self, row: Row, length: int | None = None) -> Row:
         """An unlisted row. `row` may be another batch's."""
-        child = _PARKED if row.is_parked else self.new_id()
+        child = _PARKED if row.is_parked else self._new_id()
         if not row.is_parked:
             self.cache.fork_sequence(row.seq_id, child, position=length)
         kept = row.length if length is None else length
@@ -200,7 +200,7 @@ class Rows:
             last = self.start(None, None).seq_id
             for snapshot in row.snapshots:
                 if id(snapshot) not in ends:
-                    self.cache.fork_sequence(last, seq_id := self.new_id())
+                    self.cache.fork_sequence(last, seq_id := self._new_id())
                     _snapshot.append(self.cache, seq_id, snapshot)
                     ends[id(snapshot)] = seq_id
                 last = ends[id(snapshot)]

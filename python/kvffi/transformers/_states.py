@@ -69,6 +69,10 @@ class StateLayout:
         return value
 
 
+def device_of(cache: PagedKVCache) -> torch.device:
+    return torch.device(str(cache.device).replace("cpu:0", "cpu"))
+
+
 def _padded(inputs: torch.Tensor, width: int) -> torch.Tensor:
     missing = width - inputs.shape[-1]
     return torch.nn.functional.pad(inputs, (missing, 0)) if missing > 0 else inputs
@@ -94,7 +98,7 @@ class StepStates:
     ) -> None:
         self._cache, self._layout, self._begin, self.record = cache, layout, begin, record
         self._size, self._is_first = len(lengths), not any(lengths)
-        self._device = torch.device(str(cache.device).replace("cpu:0", "cpu"))
+        self._device = device_of(cache)
         self._fuses = not (has_padding or record) and are_wrapped(layout.fused_in)
         self._lent: dict[int, torch.Tensor] = {}  # the model may update these in place
         self._written: set[int] = set()

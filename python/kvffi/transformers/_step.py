@@ -16,7 +16,7 @@ from ._latents import attend_to_latents
 from ._masks import LazyMask, MaskCheck, spans_of
 from ._refusal import refuse
 from ._rows import Row
-from ._states import StateLayout, States, StepStates
+from ._states import StateLayout, States, StepStates, device_of
 from ._tape import Record
 
 
@@ -81,7 +81,7 @@ class Step:
         self._taken: Any = None
         self._sources: Any = None
         if computed is not None:
-            device = str(self._cache.device).replace("cpu:0", "cpu")
+            device = device_of(self._cache)
             # For each of the call's tokens its row of the output, where row 0 is zeros.
             sources = computed.flatten().cumsum(0).view_as(computed) * computed
             self._taken = tuple(index.to(device) for index in computed.nonzero(as_tuple=True))
