@@ -46,7 +46,7 @@ class Dense:
         numbers = self.values[row, lanes_from(start, min(valid, lanes))]
         return tir.bind(padded(cast("float32", numbers), lanes))
 
-    def group(self, row: Any, group: Any, lanes: int, valid: int = GROUP) -> list[Any]:
+    def group(self, row: Any, group: Any, lanes: int, valid: int) -> list[Any]:
         """A group as float32 vectors. A row's last group may have fewer `valid` numbers."""
         starts = range(0, GROUP, lanes)
         return [self.vector(row, group * GROUP + i, lanes, valid - i) for i in starts]
@@ -66,7 +66,7 @@ class FourBit:
         self.scales = argument("scales", (rows, self.groups), dtype)
         self.row_bytes = self.groups * GROUP // 2
 
-    def group(self, row: Any, group: Any, lanes: int, valid: int = GROUP) -> list[Any]:
+    def group(self, row: Any, group: Any, lanes: int, valid: int) -> list[Any]:
         """A group as float32 vectors, with the padding that it is stored with."""
         scale = tir.bind(tir.Broadcast(cast("float32", self.scales[row, group]), lanes))
         count = GROUP // CODES
@@ -91,7 +91,7 @@ class Panels:
 
     def __init__(self, rows: Any, depth: int, dtype: str) -> None:
         self.rows, self.depth, self.dtype = rows, depth, dtype
-        self.count = (rows + PANEL - 1) // PANEL
+        self.count = ceildiv(rows, PANEL)
         self.values = argument("weight", (self.count, depth, PANEL), dtype)
 
 

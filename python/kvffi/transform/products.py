@@ -74,7 +74,7 @@ def product(
 
 
 def panel_product(
-    machine: Machine, depth: int, width: int, out_dtype: str, residual: float | None = None
+    machine: Machine, depth: int, width: int, out_dtype: str, residual: float | None
 ) -> Any:
     """The kernel `(x, weights, [residual,] out)` for float32 rows and float16 `Panels`.
 

@@ -61,17 +61,17 @@ def padded(vector: Any, lanes: int) -> Any:
     return shuffle([vector, zeros], [*range(count), *[size] * (lanes - count)])
 
 
-def _evens_and_odds(vectors: list[Any]) -> tuple[Any, Any]:
-    count = sum(map(lanes_of, vectors))
-    return shuffle(vectors, range(0, count, 2)), shuffle(vectors, range(1, count, 2))
+def _evens_and_odds(vectors: list[Any]) -> list[list[Any]]:
+    """For each pair of vectors, its even lanes and its odd lanes."""
+    pairs = [vectors[i : i + 2] for i in range(0, len(vectors), 2)]
+    return [[shuffle(own, range(i, sum(map(lanes_of, own)), 2)) for i in (0, 1)] for own in pairs]
 
 
 def totals(vectors: list[Any]) -> Any:
     """A vector whose lane `i` is the sum of `vectors[i]`. Their number is a power of two."""
     count = len(vectors)
     while len(vectors) > 1 or lanes_of(vectors[0]) > count:
-        halves = [_evens_and_odds(vectors[i : i + 2]) for i in range(0, len(vectors), 2)]
-        vectors = [tir.bind(evens + odds) for evens, odds in halves]
+        vectors = [tir.bind(evens + odds) for evens, odds in _evens_and_odds(vectors)]
     return vectors[0]
 
 
@@ -85,7 +85,7 @@ def total(vector: Any) -> Any:
 def deinterleaved(vectors: list[Any]) -> list[Any]:
     """Of `n` vectors that hold a run of numbers, `n` that each hold every nth number."""
     for _ in range(len(vectors).bit_length() - 1):
-        halves = [_evens_and_odds(vectors[i : i + 2]) for i in range(0, len(vectors), 2)]
+        halves = _evens_and_odds(vectors)
         vectors = [evens for evens, _ in halves] + [odds for _, odds in halves]
     return vectors
 

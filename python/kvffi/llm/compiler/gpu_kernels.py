@@ -12,7 +12,7 @@ from tvm.script.ir_builder import tirx as tir
 
 from ...transform.matrices import ceildiv
 from ...transform.tir_builder import argument, built, kernel, loop, when
-from .kernels import PANEL, Epilogue, Source, Value, panels
+from .kernels import PANEL, Source, Value, panels
 
 _THREADS = 128
 _SLICES = _THREADS // PANEL  # of a product's depth, which a block's threads share
@@ -27,14 +27,13 @@ def _sync() -> None:
     tir.evaluate(tir.tvm_storage_sync("shared"))
 
 
-def matmul(depth: int, width: int, epilogue: Epilogue, residual_share: float = 1.0) -> Any:
+def matmul(depth: int, width: int, dtype: str, residual_share: float | None) -> Any:
     """A block takes one panel and a few rows."""
-    dtype = "float16" if epilogue == "float16" else "float32"
     n = tirx.Var("n", "int64")
     with kernel() as builder:
         x = argument("x", (n, depth))
         weight = argument("weight", (panels(width), depth, PANEL), "float16")
-        residual = argument("residual", (n, width)) if epilogue == "residual" else None
+        residual = None if residual_share is None else argument("residual", (n, width))
         out = argument("out", (n, width), dtype)
         with (
             _over("blockIdx.x", panels(width)) as panel,

@@ -9,7 +9,7 @@ batch.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import tirx
@@ -23,7 +23,6 @@ from ...transform.tir_builder import argument, built, kernel, loop
 
 __all__ = ["PANEL", "rms_norm", "swiglu"]
 
-Epilogue = Literal["float16", "float32", "residual"]
 Value = Callable[[Any, Any], Any]
 Fill = Callable[..., None]
 """A device's `fill`. The kernels that only move rows take it, and so serve a GPU too."""
@@ -42,16 +41,13 @@ def panels(rows: int) -> int:
     return ceildiv(rows, PANEL)
 
 
-def matmul(depth: int, width: int, epilogue: Epilogue, residual_share: float = 1.0) -> Any:
-    """``out[n, width] = x[n, depth] @ weight.T`` for the current target, finished in three ways.
+def matmul(depth: int, width: int, dtype: str, residual_share: float | None) -> Any:
+    """``out[n, width] = x[n, depth] @ weight.T`` as `dtype`, for the current target.
 
-    ``"float16"`` and ``"float32"`` store the product. ``"residual"`` adds ``residual_share`` of a
-    third argument.
+    With a `residual_share`, it adds that share of a third argument.
     """
     machine = machine_of(tvm.target.Target.current()) or SSE  # whose code is portable
-    dtype = "float16" if epilogue == "float16" else "float32"
-    residual = residual_share if epilogue == "residual" else None
-    return panel_product(machine, depth, width, dtype, residual)
+    return panel_product(machine, depth, width, dtype, residual_share)
 
 
 def fill(rows: Any, width: int, value: Value, source: Source | None = None) -> None:

@@ -91,17 +91,16 @@ class _Builder:
         kernel = (self.code.rms_norm, self.config.hidden, self.config.norm_eps)
         return self.run(kernel, [x, weight], x.ty.shape, "float32")
 
-    def matmul(self, x: Any, weight: Any, width: int, epilogue: kernels.Epilogue) -> Any:
+    def matmul(self, x: Any, weight: Any, width: int, dtype: str) -> Any:
         n, depth = x.ty.shape
-        dtype = "float16" if epilogue == "float16" else "float32"
-        kernel = (self.code.matmul, int(depth), width, epilogue)
+        kernel = (self.code.matmul, int(depth), width, dtype, None)
         return self.run(kernel, [x, weight], (n, width), dtype)
 
     def add_projection(self, residual: Any, x: Any, weight: Any) -> Any:
         """``residual + x @ weight.T``. Each shard adds its share of the residual."""
         shape = residual.ty.shape
         depth = int(x.ty.shape[1])
-        kernel = (self.code.matmul, depth, self.config.hidden, "residual", 1 / self.shards)
+        kernel = (self.code.matmul, depth, self.config.hidden, "float32", 1 / self.shards)
         x = self.run(kernel, [x, weight, residual], shape, "float32")
         if self.shards == 1:
             return x
