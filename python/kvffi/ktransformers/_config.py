@@ -23,15 +23,6 @@ NO_PAYLOAD = (
 )
 
 _LARGEST_FILE = 1 << 20
-_SIZES = (
-    "layer_num",
-    "kv_head_num",
-    "q_head_num",
-    "head_dim",
-    "block_len",
-    "anchor_num",
-    "max_block_num",
-)
 # Each value with its number in KTransformers' enum, and its other names.
 _CHOICES = {
     "kv_type": {"F16": ("1", "FP16", "FLOAT16", "HALF"), "Q4_0": ("2",), "Q8_0": ("8",)},
@@ -93,7 +84,8 @@ def read_config(config: ConfigLike) -> Config:
     elif not isinstance(config, Mapping):
         raise TypeError(f"config must be a mapping or a path, but is {type(config).__name__}")
     fields = _find_fields(config)
-    if missing := [name for name in (*_SIZES, "kv_type") if name not in fields]:
+    needed = [own.name for own in dataclasses.fields(Config) if own.default is dataclasses.MISSING]
+    if missing := [name for name in needed if name not in fields]:
         raise ValueError(f"the config lacks {', '.join(missing)}; a dump does not record them")
     result = Config(**fields)
     if result.kv_type == "Q8_0":
@@ -146,7 +138,7 @@ def _find_fields(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _fields(section: Mapping[str, Any]) -> dict[str, Any]:
-    names = {_plain(name): name for name in (*_SIZES, *_CHOICES)}
+    names = {_plain(field.name): field.name for field in dataclasses.fields(Config)}
     pairs: Iterable[tuple[str, Any]] = getattr(section, "pairs", section.items())
     fields: dict[str, Any] = {}
     for key, given in pairs:

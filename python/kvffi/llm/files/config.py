@@ -18,20 +18,9 @@ _LLAMA3_FIELDS = (
     "high_freq_factor",
     "original_max_position_embeddings",
 )
-# Each count, and its name in config.json.
-_COUNTS = {
-    "layers": "num_hidden_layers",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "hidden": "hidden_size",
-    "intermediate": "intermediate_size",
-    "vocab": "vocab_size",
-    "context": "max_position_embeddings",
-}
 # What transformers is given. It would refuse the model for a flaw in a field that nothing uses.
 _USED = (
-    *_COUNTS.values(),
+    *hugging_face.COUNTS.values(),
     "model_type",
     "original_max_position_embeddings",
     "partial_rotary_factor",
@@ -86,7 +75,8 @@ class LlamaConfig:
         used = {name: fields[name] for name in _USED if fields.get(name) is not None}
         config = hugging_face.load_config(used)
         counts: dict[str, Any] = {
-            ours: hugging_face.count(name, getattr(config, name)) for ours, name in _COUNTS.items()
+            ours: hugging_face.count(name, getattr(config, name))
+            for ours, name in hugging_face.COUNTS.items()
         }
         hugging_face.kv_head_count(counts["kv_heads"], counts["heads"])
         if config.head_dim % 2:

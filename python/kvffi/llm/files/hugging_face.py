@@ -18,16 +18,17 @@ from ... import _native
 
 _QUIET = threading.RLock()  # logging levels and warning filters are the whole process's
 _MOST_LAYERS = _native.constants()["kMaxLayers"]  # transformers makes lists of that length
-_COUNTS = (
-    "head_dim",
-    "hidden_size",
-    "intermediate_size",
-    "max_position_embeddings",
-    "num_attention_heads",
-    "num_hidden_layers",
-    "num_key_value_heads",
-    "vocab_size",
-)
+# Each count of a `LlamaConfig`, and its name in config.json.
+COUNTS = {
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "hidden": "hidden_size",
+    "intermediate": "intermediate_size",
+    "vocab": "vocab_size",
+    "context": "max_position_embeddings",
+}
 
 
 def _never(record: logging.LogRecord) -> bool:
@@ -68,20 +69,20 @@ def folder_of(files: Mapping[str, str]) -> Iterator[str]:
         yield folder
 
 
+def _families() -> list[str]:
+    with calling("cannot list the families of transformers") as transformers:
+        return list(transformers.CONFIG_MAPPING.keys())
+
+
 def knows(model_type: object) -> bool:
     """Whether the installed transformers has this family."""
-    if not isinstance(model_type, str):
-        return False
-    with calling("cannot list the families of transformers") as transformers:
-        return model_type in transformers.CONFIG_MAPPING
+    return isinstance(model_type, str) and model_type in _families()
 
 
 def nearest_family(model_type: object) -> str | None:
     """The family that a misspelt `model_type` may have meant."""
-    with calling("cannot list the families of transformers") as transformers:
-        families = list(transformers.CONFIG_MAPPING.keys())
     spelling = str(model_type).strip().lower()
-    return next(iter(difflib.get_close_matches(spelling, families, n=1, cutoff=0.8)), None)
+    return next(iter(difflib.get_close_matches(spelling, _families(), n=1, cutoff=0.8)), None)
 
 
 def count(name: str, value: object) -> int:
@@ -120,7 +121,7 @@ def _typed(fields: Mapping[str, Any], families: Any) -> dict[str, Any]:
             return [typed(name, entry) for entry in value]
         if type(value) not in (int, float):
             return value
-        if name in _COUNTS and value:
+        if name in COUNTS.values() and value:
             return count(name, value)
         kinds = (
             re.findall(r"\b(?:int|float)\b", str(declared[name].type)) if name in declared else []
