@@ -112,9 +112,8 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_store(add_argument: Callable[..., object]) -> None:
+def add_store(add: Callable[..., object]) -> None:
     """Add ``--store`` and ``--store-limit`` to a parser or a group."""
-    add = add_argument
     add("--store", metavar="DIR_OR_URL", help="a folder, or valkey://HOST:PORT or redis://...")
     add("--store-limit", type=size, metavar="SIZE", help="a folder's; at first 10GiB")
 

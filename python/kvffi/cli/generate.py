@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from ..prefixes import PrefixStore
 from ..settings import Retrieval
-from ..stores import Store
 from . import _options
 from ._conversation import read_message, summary, write_answer
 
@@ -47,11 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
+    has_workers = arguments.shards * arguments.stages > 1
     if arguments.processes and arguments.listen is not None:
         raise ValueError("--processes starts the workers and --listen waits for them; choose one")
-    if (arguments.processes or arguments.listen) and arguments.shards * arguments.stages == 1:
+    if (arguments.processes or arguments.listen) and not has_workers:
         raise ValueError("--processes and --listen need --shards or --stages")
-    if arguments.device != "cpu" and (arguments.shards * arguments.stages > 1 or arguments.budget):
+    if arguments.device != "cpu" and (has_workers or arguments.budget):
         raise ValueError("--shards, --stages and --budget work only with --device cpu")
     if arguments.draft is None and (arguments.draft_length or arguments.draft_width):
         raise ValueError("--draft-length and --draft-width need --draft")
@@ -59,13 +59,8 @@ def _check_options(arguments: argparse.Namespace) -> None:
         raise ValueError("steps that verify drafts read every page; choose --draft or --budget")
     if arguments.cache == "tvm" and (arguments.draft_width or 1) > 1:
         raise ValueError("TVM's own cache cannot run a tree on a CPU; leave out --draft-width")
-
-
-def _store(arguments: argparse.Namespace) -> Store | None:
-    has_workers = arguments.shards * arguments.stages > 1
     if arguments.store is not None and (arguments.cache == "tvm" or has_workers):
         raise ValueError("--store does not work with --cache tvm, --shards or --stages")
-    return _options.store_of(arguments)
 
 
 def _session(arguments: argparse.Namespace) -> AbstractContextManager[Session | None]:
@@ -104,7 +99,7 @@ def run(arguments: argparse.Namespace) -> None:
     """Stream the answer to standard output, and the timings to standard error."""
     message = read_message(arguments)
     _check_options(arguments)
-    store = _store(arguments)
+    store = _options.store_of(arguments)
     local_workers = 1 if arguments.listen else arguments.shards * arguments.stages
     _options.use_threads(arguments.threads, local_workers)
 
