@@ -26,8 +26,8 @@ Enum ReadChoice(Options& options, const char* name, Enum fallback,
                 std::initializer_list<std::string_view> choices) {
   const std::optional<std::string> given = options.Find<std::string>(name);
   if (!given) return fallback;
-  std::string plain = *given;
-  for (char& c : plain) c = c == '-' ? '_' : c >= 'A' && c <= 'Z' ? static_cast<char>(c + 32) : c;
+  std::string plain = PlainWord(*given);
+  std::ranges::replace(plain, '-', '_');
   const auto* found = std::ranges::find(choices, plain);
   if (found != choices.end()) return static_cast<Enum>(found - choices.begin());
   std::string names;
@@ -39,12 +39,7 @@ Enum ReadChoice(Options& options, const char* name, Enum fallback,
 DLDevice ReadDevice(Options& options) {
   const auto text = options.Get("device", ffi::Variant<DLDevice, ffi::String>(kCpu));
   if (const auto device = text.as<DLDevice>()) return *device;
-  const std::string name = text.get<ffi::String>();
-  if (name == "cpu") return kCpu;
-  for (int index = 0; index < 1024; ++index) {
-    if (name == Concat("cuda:", index) || name == "cuda") return {kDLCUDA, index};
-  }
-  Fail(Error::kValue, "device must be cpu, cuda or such as cuda:1, but is ", Quote(name));
+  return ParseDevice("device", std::string(text.get<ffi::String>()));
 }
 
 RetrievalConfig ReadRetrieval(Options options) {

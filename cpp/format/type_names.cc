@@ -25,12 +25,8 @@ constexpr uint8_t kNumTypes = [] {
 }  // namespace
 
 std::optional<Dtype> FindStorageType(std::string_view name) {
-  std::string word = " ";
-  for (const char c : name) {
-    if (c != ' ') word += c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
-  }
-  if (word == " ") return std::nullopt;
-  word += ' ';
+  const std::string word = " " + PlainWord(name) + " ";
+  if (word == "  ") return std::nullopt;
   for (uint8_t row = 0; row < kNumTypes; ++row) {
     const StorageType type = Describe(Dtype{row});
     if (Concat(" ", type.name, " ", type.synonyms, " ").find(word) != word.npos) return Dtype{row};

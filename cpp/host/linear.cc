@@ -10,8 +10,6 @@
 namespace kvffi {
 namespace {
 
-constexpr int64_t kMostLinearRows = 64;
-
 // out = x @ weights.T, with float32 sums. All three have one type.
 void Linear(ffi::TensorView x_view, ffi::TensorView weights_view, ffi::TensorView out_view) {
   const auto x = TensorArg("x", x_view).OnCpu().Shape({kAnySize, kAnySize}).Contiguous();

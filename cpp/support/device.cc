@@ -14,12 +14,6 @@ namespace {
 
 using cuda::Api;
 
-bool IsGpu(DLDevice device) {
-  if (IsHost(device)) return false;
-  if (device.device_type == kDLCUDA) return true;
-  Fail(Error::kValue, "the device must be cpu or cuda, but is ", DeviceName(device));
-}
-
 using SharedBuffer = std::shared_ptr<cuda::DeviceBuffer>;
 
 // The buffers of recent results. One that no tensor has any more serves again on the same stream,
@@ -96,6 +90,21 @@ ffi::Optional<ffi::Function> MarkReady(ffi::TensorView tensor) {
 }
 
 }  // namespace
+
+bool IsGpu(DLDevice device) {
+  if (IsHost(device)) return false;
+  if (device.device_type == kDLCUDA) return true;
+  Fail(Error::kValue, "the device must be cpu or cuda, but is ", DeviceName(device));
+}
+
+DLDevice ParseDevice(std::string_view argument, std::string_view text) {
+  const std::string name = PlainWord(text);
+  if (name == "cpu" || name == "cpu:0") return kCpu;
+  for (int index = 0; index < 1024; ++index) {
+    if (name == Concat("cuda:", index) || name == "cuda") return {kDLCUDA, index};
+  }
+  Fail(Error::kValue, argument, " must be cpu, cuda or cuda:N, but is ", Quote(text));
+}
 
 DLDevice CheckDevice(DLDevice device) { return IsGpu(device) ? device : kCpu; }
 

@@ -5,6 +5,9 @@
 
 namespace kvffi {
 
+bool IsGpu(DLDevice device);
+// "cuda" is GPU 0. An error names `argument`.
+DLDevice ParseDevice(std::string_view argument, std::string_view text);
 DLDevice CheckDevice(DLDevice device);  // any of the host's becomes kCpu
 
 // Contiguous tensors. On the CPU these are EmptyTensor and ZerosTensor.

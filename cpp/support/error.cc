@@ -3,6 +3,7 @@
 #include <tvm/ffi/error.h>
 
 #include <array>
+#include <locale>
 #include <system_error>
 
 namespace kvffi {
@@ -58,6 +59,15 @@ std::string Quote(std::string_view text) {
     }
   }
   return quoted + '"';
+}
+
+std::string PlainWord(std::string_view text) {
+  std::string word;
+  for (const char c : text) {
+    if (std::isspace(c, std::locale::classic())) continue;
+    word += std::tolower(c, std::locale::classic());
+  }
+  return word;
 }
 
 bool IsUtf8(std::string_view text) {

@@ -42,6 +42,9 @@ std::string Quote(std::string_view text);
 
 bool IsUtf8(std::string_view text);
 
+// A name that a user typed, in lower case and without white space.
+std::string PlainWord(std::string_view text);
+
 // Returns `value`, or raises ValueError unless low <= value <= high.
 int64_t CheckRange(std::string_view name, int64_t value, int64_t low, int64_t high);
 

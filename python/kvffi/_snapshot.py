@@ -15,6 +15,12 @@ from ._numbers import Integers, maybe_integers
 from .cache import PagedKVCache, PathLike
 
 STATES = _native.constants()["kStatesLayer"]  # stands for the states in place of a layer's number
+MANIFEST = "manifest.json"  # in the folder of a sharded cache's snapshot
+
+
+def worker_file(worker: int | str, generation: str) -> str:
+    """The name of one worker's file in that folder."""
+    return f"worker-{worker}-{generation}.safetensors"
 
 
 class Identity(NamedTuple):

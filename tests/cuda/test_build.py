@@ -54,7 +54,7 @@ def test_an_unknown_default_device(monkeypatch, name):
 
 
 def test_other_kinds_of_device_are_refused():
-    with pytest.raises(ValueError, match="kernels for cpu and cuda"):
+    with pytest.raises(ValueError, match="must be cpu or cuda"):
         vllm.allocate_kv_cache(8, 1, 1, 16, 1, device="vulkan")
     with pytest.raises(ValueError, match="must be cpu or cuda"):
         make_cache(device="vulkan")

@@ -39,10 +39,8 @@ std::string_view ForcedName() {
 }
 
 std::string PlainName(std::string_view name) {
-  std::string plain;
-  for (const unsigned char c : name) {
-    if (std::isalnum(c) != 0) plain += static_cast<char>(std::tolower(c));
-  }
+  std::string plain = PlainWord(name);
+  std::erase_if(plain, [](unsigned char c) { return std::isalnum(c) == 0; });
   return plain;
 }
 

@@ -1,7 +1,5 @@
 // The seven functions, as kvffi.vllm.*. They take TVM's names once TVM has loaded.
 
-#include <cctype>
-#include <charconv>
 #include <cstdlib>
 #include <string_view>
 
@@ -18,28 +16,14 @@ namespace {
 using ffi::Tensor;
 using ffi::TensorView;
 
-const Backend& BackendFor(DLDevice device) {
-  if (IsHost(device)) return kCpuBackend;
-  if (device.device_type == kDLCUDA) return kCudaBackend;
-  Fail(Error::kValue, "kvffi has kernels for cpu and cuda, but not for ", DeviceName(device));
-}
+const Backend& BackendFor(DLDevice device) { return IsGpu(device) ? kCudaBackend : kCpuBackend; }
 
 DLDevice DefaultDevice() {
   const char* variable = std::getenv("KVFFI_DEVICE");
-  std::string name;
-  for (const unsigned char c : std::string_view(variable == nullptr ? "" : variable)) {
-    if (std::isspace(c) == 0) name += static_cast<char>(std::tolower(c));
-  }
+  const std::string name = PlainWord(variable == nullptr ? "" : variable);
   if (name.empty()) return cuda::UsableDevice().value_or(kCpu);
-  if (name == "cpu" || name == "cpu:0") return kCpu;
-  DLDevice gpu = {kDLCUDA, 0};
-  if (name == "cuda") return cuda::UsableDevice().value_or(gpu);
-  if (constexpr std::string_view kPrefix = "cuda:"; name.starts_with(kPrefix)) {
-    const char* end = name.data() + name.size();
-    const auto [stop, error] = std::from_chars(name.data() + kPrefix.size(), end, gpu.device_id);
-    if (error == std::errc() && stop == end) return gpu;
-  }
-  Fail(Error::kValue, "KVFFI_DEVICE must be cpu, cuda or cuda:N, but is ", Quote(variable));
+  const DLDevice named = ParseDevice("KVFFI_DEVICE", variable);
+  return name == "cuda" ? cuda::UsableDevice().value_or(named) : named;
 }
 
 ffi::Array<Tensor> AllocateOn(int64_t head_size, int64_t num_layers, int64_t num_heads,

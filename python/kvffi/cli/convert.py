@@ -116,7 +116,7 @@ def _to_snapshot(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Write the target, whole or not at all, and say what it does not keep of the source."""
-    if os.path.isfile(os.path.join(arguments.source, "manifest.json")):
+    if os.path.isfile(os.path.join(arguments.source, _snapshot.MANIFEST)):
         raise ValueError(f"{arguments.source} is a sharded snapshot; convert each worker's file")
     is_snapshot = _is_snapshot(arguments.source)
     for name, path in ("source", arguments.source), ("config", arguments.config):

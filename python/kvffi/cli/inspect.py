@@ -65,7 +65,7 @@ def _describe_sharded(folder: Path) -> dict[str, Any]:
     from ..disco.cache import read_manifest
 
     manifest = read_manifest(folder)
-    files = sorted(folder.glob(f"worker-*-{manifest['generation']}.safetensors"))
+    files = sorted(folder.glob(_snapshot.worker_file("*", manifest["generation"])))
     parts = [{"file": str(file), **_describe_container(file)} for file in files]
     workers = math.prod(map(int, re.findall(r"\d{1,9}", str(manifest.get("split")))))
     return {
@@ -94,7 +94,7 @@ def _print(found: dict[str, Any]) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Print what the file holds. A damaged one is an error."""
     path = Path(os.path.expanduser(arguments.file))
-    if (path / "manifest.json").is_file():
+    if (path / _snapshot.MANIFEST).is_file():
         found = _describe_sharded(path)
     else:
         found = _describe_number(path) or _describe_container(path)

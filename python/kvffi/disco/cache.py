@@ -16,6 +16,7 @@ from typing import Any
 from .. import _ffi, _native, _steps
 from .._numbers import Integers, integers, maybe_integers, maybe_spans
 from .._sequences import describe
+from .._snapshot import MANIFEST, worker_file
 from ..cache import CacheStats, PagedKVCache
 from ..errors import SnapshotError
 from ..stores import Store
@@ -24,7 +25,6 @@ from ..transfer import Transfer
 from .session import Session
 from .worker import on_workers, rank
 
-_MANIFEST = "manifest.json"
 _FORMAT = "kvffi sharded snapshot 1"
 _MANIFEST_BYTES = 4096
 
@@ -79,7 +79,7 @@ class _Part:
 
     @staticmethod
     def _file(folder: str, generation: str) -> Path:
-        return Path(folder, f"worker-{rank()}-{generation}.safetensors")
+        return Path(folder, worker_file(rank(), generation))
 
     def save_part(self, seq_id: int, folder: str, generation: str, **options: Any) -> None:
         Path(folder).mkdir(mode=0o700, exist_ok=True)
@@ -108,13 +108,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise SnapshotError(f"{folder} is a file, but a snapshot of workers is a folder")
     folder.stat()
     try:
-        with (folder / _MANIFEST).open("rb") as file:
+        with (folder / MANIFEST).open("rb") as file:
             manifest = dict(json.loads(file.read(_MANIFEST_BYTES)))
         if manifest["format"] == _FORMAT and re.fullmatch("[0-9a-f]{32}", manifest["generation"]):
             return manifest
     except (FileNotFoundError, ValueError, TypeError, KeyError, RecursionError):
         pass
-    raise SnapshotError(f"{folder} has no valid {_MANIFEST} of the format {_FORMAT!r}")
+    raise SnapshotError(f"{folder} has no valid {MANIFEST} of the format {_FORMAT!r}")
 
 
 def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
@@ -124,7 +124,7 @@ def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
             json.dump(manifest, file)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(folder / _MANIFEST)
+        draft.replace(folder / MANIFEST)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -25,7 +25,7 @@ _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 def _most_rows(dtype: torch.dtype) -> int:
     """For kvffi's kernel, which computes in float32. 16-bit arithmetic overtakes it sooner."""
     has_bfloat16 = any(on for name, on in torch.cpu.get_capabilities().items() if "bf16" in name)
-    return 8 if has_bfloat16 and dtype != torch.float32 else 64
+    return 8 if has_bfloat16 and dtype != torch.float32 else _native.constants()["kMostLinearRows"]
 
 
 @functools.cache
