@@ -6,24 +6,13 @@
 
 #include "paging/policies/window.h"
 #include "paging/step_plan.h"
-#include "support/error.h"
-#include "toy_store.h"
+#include "random_histories.h"
 
 namespace kvffi {
-
-void Throw(Error kind, const std::string& message) {
-  REQUIRE(kind == Error::kCacheFull);
-  throw std::length_error(message);
-}
 
 namespace {
 
 using Numbers = std::vector<int64_t>;
-
-std::map<std::string, int64_t> seen;  // how often the histories reached each case
-
-// A token's number depends on all before it, as its keys would. It is never 0.
-int64_t After(int64_t number, int64_t id) { return (number * 1000003 + id + 1) % 2147483647 + 1; }
 
 struct Model {
   Numbers ids;
@@ -431,8 +420,4 @@ class History {
 }  // namespace
 }  // namespace kvffi
 
-int main(int /*argc*/, char** argv) {
-  using namespace kvffi;
-  for (; current_seed < std::atoi(argv[1]); ++current_seed) History(current_seed).Run();
-  for (const auto& [name, count] : seen) std::printf("%s: %ld\n", name.c_str(), count);
-}
+int main(int /*argc*/, char** argv) { kvffi::RunHistories<kvffi::History>(std::atoi(argv[1])); }

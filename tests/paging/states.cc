@@ -6,24 +6,16 @@
 #include <stdexcept>
 
 #include "paging/policies/window.h"
-#include "support/error.h"
-#include "toy_store.h"
+#include "random_histories.h"
 
 namespace kvffi {
-
-void Throw(Error kind, const std::string& message) {
-  REQUIRE(kind == Error::kCacheFull);
-  throw std::length_error(message);
-}
 
 namespace {
 
 using Ids = std::vector<int64_t>;
 
-std::map<std::string, int64_t> seen;  // how often the histories reached each case
-
 int64_t Hash(std::span<const int64_t> ids, int64_t state = 0) {
-  for (const int64_t id : ids) state = (state * 1000003 + id + 1) % 2147483647 + 1;
+  for (const int64_t id : ids) state = After(state, id);
   return state;
 }
 
@@ -246,8 +238,4 @@ class History {
 }  // namespace
 }  // namespace kvffi
 
-int main(int /*argc*/, char** argv) {
-  using namespace kvffi;
-  for (; current_seed < std::atoi(argv[1]); ++current_seed) History(current_seed).Run();
-  for (const auto& [name, count] : seen) std::printf("%s: %ld\n", name.c_str(), count);
-}
+int main(int /*argc*/, char** argv) { kvffi::RunHistories<kvffi::History>(std::atoi(argv[1])); }

@@ -2,15 +2,10 @@
 // only where it has saved its state. Each new state is computed from the one in the pages, so a
 // wrong or missing page after a hit, a pop or a fork shows. It takes the number of histories.
 #include <list>
-#include <numeric>
-#include <stdexcept>
 
-#include "support/error.h"
-#include "toy_store.h"
+#include "random_histories.h"
 
 namespace kvffi {
-
-void Throw(Error /*kind*/, const std::string& message) { throw std::length_error(message); }
 
 namespace {
 
@@ -29,10 +24,6 @@ class IntervalPolicy final : public GroupPolicy {
 };
 
 using Ids = std::vector<int64_t>;
-
-std::map<std::string, int64_t> seen;
-
-int64_t After(int64_t state, int64_t id) { return (state * 1000003 + id + 1) % 2147483647 + 1; }
 
 struct Live {
   Sequence seq;
@@ -152,8 +143,4 @@ class History {
 }  // namespace
 }  // namespace kvffi
 
-int main(int /*argc*/, char** argv) {
-  using namespace kvffi;
-  for (; current_seed < std::atoi(argv[1]); ++current_seed) History(current_seed).Run();
-  for (const auto& [name, count] : seen) std::printf("%s: %ld\n", name.c_str(), count);
-}
+int main(int /*argc*/, char** argv) { kvffi::RunHistories<kvffi::History>(std::atoi(argv[1])); }
