@@ -1,14 +1,12 @@
 """Sessions for tests, all on loopback."""
 
 import contextlib
-import os
 import socket
-import subprocess
-import sys
 
 import pytest
 
 from kvffi.disco import Session
+from processes import python
 
 
 def free_port():
@@ -17,18 +15,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@contextlib.contextmanager
 def command(*arguments):
     """A running `kvffi`, which is killed if it outlives the block."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    pipes["env"] = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # for disco.on_workers
-    with subprocess.Popen(
-        [sys.executable, "-m", "kvffi", *map(str, arguments)], **pipes
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+    return python("-m", "kvffi", *arguments)
 
 
 @contextlib.contextmanager

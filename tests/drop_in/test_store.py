@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ import tvm
 
 import kvffi
 import small_engine
+from processes import child_environment
 from small_engine import FULL, SLIDING, VOCAB, Engine, random_weights, rows_run, tensor
 
 PROMPT = np.random.default_rng(1).integers(VOCAB, size=200).tolist()
@@ -262,11 +262,9 @@ small_engine.Engine({str(library())!r}).ask({PROMPT})
 assert signal.signal(signal.SIGTERM, lambda *_: sys.exit(0)) == signal.SIG_DFL
 os.kill(os.getpid(), signal.SIGTERM)
 """
-    tests = str(Path(small_engine.__file__).parent)
-    variables = {"KVFFI_INSTALL": "1", "KVFFI_STORE": str(tmp_path)}
-    variables["PYTHONPATH"] = os.pathsep.join([tests, *sys.path])
+    variables = child_environment(KVFFI_INSTALL="1", KVFFI_STORE=str(tmp_path))
     ended = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | variables, capture_output=True, text=True
+        [sys.executable, "-c", code], env=variables, capture_output=True, text=True
     )
     assert (ended.returncode, ended.stderr) == (0, "")
     with kvffi.install(store=tmp_path):

@@ -1,8 +1,3 @@
-import contextlib
-import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -35,13 +30,6 @@ def read(cache, seq_id):
 
 def as_bytes(views):
     return [np.from_dlpack(view).tobytes() for view in views]
-
-
-def eventually(condition, timeout=20):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
 
 
 def run_layers(cache, seq_id, tokens, after_layer=lambda layer: None):
@@ -89,15 +77,3 @@ class Side:
 
     def is_empty(self):
         return self.cache.stats().used_pages == self.manager.stats().bytes == 0
-
-
-@contextlib.contextmanager
-def python(*arguments):
-    """Another process, which is killed at the end of the block."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    pipes["env"] = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    with subprocess.Popen([sys.executable, *map(str, arguments)], **pipes) as child:
-        try:
-            yield child
-        finally:
-            child.kill()

@@ -11,7 +11,6 @@ from tvm_ffi import Shape
 
 import kvffi
 from hand_off.helpers import (
-    eventually,
     make_cache,
     random_tokens,
     read,
@@ -20,6 +19,7 @@ from hand_off.helpers import (
     write_tokens,
 )
 from kvffi.transfer import _sending
+from waiting import eventually
 
 prepare_recv = tvm.get_global_func("vm.builtin.kv_cache_disagg_prepare_recv")
 mark_send = tvm.get_global_func("vm.builtin.kv_cache_disagg_mark_send")

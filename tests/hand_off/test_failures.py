@@ -11,14 +11,14 @@ from numpy.testing import assert_array_equal
 import kvffi
 from hand_off.helpers import (
     Side,
-    eventually,
-    python,
     random_tokens,
     run_layers,
     stored_entries,
     write_tokens,
 )
 from kvffi import HandOffError, RequestKey
+from processes import python
+from waiting import eventually
 
 KEY = RequestKey(7)
 

@@ -9,11 +9,12 @@ import pytest
 
 import kvffi
 from disco.sessions import opened
-from hand_off.helpers import python, stored_entries
+from hand_off.helpers import stored_entries
 from kvffi.cli import main
 from kvffi.llm.decoding.generation import generate
 from kvffi.llm.model import Model
 from llm.models import random_tokens, start, write_tiny
+from processes import python
 
 MESSAGE = "A prompt of two chunks, which ends inside a page. " * 11
 

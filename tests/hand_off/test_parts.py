@@ -9,8 +9,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kvffi
-from hand_off.helpers import LAYERS, Side, eventually, random_tokens, run_layers, stored_entries
+from hand_off.helpers import LAYERS, Side, random_tokens, run_layers, stored_entries
 from kvffi.transfer import _sending
+from waiting import eventually
 
 KEY, TOKENS = kvffi.RequestKey(1), random_tokens(100)
 HEAD_AND_TICKET = 2

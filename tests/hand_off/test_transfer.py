@@ -15,7 +15,6 @@ from hand_off.helpers import (
     LAYERS,
     Side,
     as_bytes,
-    eventually,
     random_tokens,
     read,
     run_layers,
@@ -24,6 +23,7 @@ from hand_off.helpers import (
 )
 from kvffi import PrefixKey, RequestKey
 from kvffi.transfer import _protocol
+from waiting import eventually
 
 KEY, PREFIX = RequestKey(2**64 - 1, 3), PrefixKey(2**64 - 1, 3)
 STORAGE = ["float16", "q8", ("q8", "q4")]

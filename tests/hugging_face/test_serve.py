@@ -13,7 +13,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,6 +22,7 @@ import transformers
 from hugging_face.families import tiny
 from kvffi.cli import main
 from llm.models import write_tiny
+from waiting import eventually
 
 openai = pytest.importorskip("openai", reason="needs the `serve` extra")
 
@@ -111,13 +111,6 @@ def client(folder):
         yield client
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def test_the_command_serves_and_a_restart_finds_its_prompts(folder, plain, tmp_path):
     questions = [f"Question {number}?" * (number + 1) for number in range(8)]
     command = [sys.executable, "-m", "kvffi", "serve", folder, "--port", "0", "--dtype", "float32"]
@@ -163,10 +156,10 @@ def test_requests_run_at_once_and_end_when_their_clients_leave(client):
         assert cache.stats().sequences == 8
         for stream in streams:
             stream.close()
-        wait_until(lambda: cache.stats().sequences == 0)
+        eventually(lambda: cache.stats().sequences == 0, 120)
         with pytest.raises(openai.APITimeoutError):
             client.ask("Count for ever", POOL, timeout=0.3)
-        wait_until(lambda: cache.stats().sequences == 0)
+        eventually(lambda: cache.stats().sequences == 0, 120)
     assert len(steps) < POOL / 2  # so none of them ran to its end
 
 

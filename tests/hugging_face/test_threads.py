@@ -7,7 +7,6 @@ import copy
 import functools
 import random
 import threading
-import time
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ import kvffi
 from hugging_face.families import CACHE, IS_OLDEST, LONGROPE, passes, served, tiny, tokens_in
 from kvffi.transformers import _probe, _scheduler, attach
 from kvffi.transformers._admission import Admission
+from waiting import eventually
 
 PATIENCE = 60  # seconds, after which a wait counts as a deadlock
 
@@ -73,13 +73,6 @@ def together(works):
     return [future.result(PATIENCE) for future in [*map(in_background, works)]]
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
 def close(found, expected):
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
@@ -128,7 +121,7 @@ def test_a_long_prefill_holds_up_a_decoding_call_for_one_chunk_at_a_time(model, 
     def start_the_other(step):
         if step == 2:
             other.append(in_background(answer, model, prompt(480), 1))
-            until(lambda: attached.stats().running == 2)
+            eventually(lambda: attached.stats().running == 2, PATIENCE)
 
     other = []
     with served(model) as attached, passes() as shapes:
@@ -224,7 +217,7 @@ def test_a_full_pool_makes_callers_wait_in_the_order_of_their_arrival(model, mon
         for seed in range(5):
             note = functools.partial(first_step, seed)
             futures.append(in_background(answer, model, prompt(100, seed), 4, note))
-            until(lambda count=seed: order and attached.stats().waiting == count)
+            eventually(lambda count=seed: order and attached.stats().waiting == count, PATIENCE)
         assert attached.stats().running == 1
         go_on.set()
         [future.result(PATIENCE) for future in futures]
@@ -317,9 +310,9 @@ def test_an_answer_that_crosses_longropes_limit_needs_room_for_one_sequence():
 def test_a_suspended_prefill_does_not_count_its_own_chunks_as_a_hit(model, monkeypatch):
     monkeypatch.setattr("kvffi.transformers._admission._STALLED_AFTER", PATIENCE)
     with served(model, max_tokens=256) as attached:
-        until_waiting = lambda step: until(lambda: attached.stats().waiting)  # noqa: E731
+        until_waiting = lambda step: eventually(lambda: attached.stats().waiting, PATIENCE)  # noqa: E731
         first = in_background(answer, model, prompt(100, 1), 1, until_waiting)
-        until(lambda: attached.stats().used_pages > 6)
+        eventually(lambda: attached.stats().used_pages > 6, PATIENCE)
         answer(model, prompt(200, 2), 1), first.result(PATIENCE)
         assert attached.stats().reused_tokens == 0
 

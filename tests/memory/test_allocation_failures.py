@@ -10,6 +10,7 @@ import pytest
 
 from kvffi._ffi import library_path
 from native import build
+from processes import child_environment
 
 HERE = Path(__file__).parent
 
@@ -31,7 +32,7 @@ def allocator(tmp_path_factory):
 def test_every_allocation_of_every_call(allocator, settings):
     done = subprocess.run(
         [sys.executable, HERE / "sweep.py", settings],
-        env={**os.environ, "LD_PRELOAD": str(allocator), "PYTHONPATH": str(HERE.parent)},
+        env=child_environment(LD_PRELOAD=str(allocator)),
         capture_output=True,
         text=True,
     )
@@ -63,8 +64,7 @@ for room in range(200, 6000, 450):
         cache.remove_sequence(seq)
     assert cache.stats().used_pages == 63
 """
-    environment = {**os.environ, "PYTHONPATH": str(HERE.parent)}
-    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", code], env=child_environment(), check=True)
 
 
 @pytest.mark.parametrize("call", ["write", "attention"])
@@ -96,7 +96,7 @@ for room in (0, 4, 16, 64, 68, 72, 256, 8200, 8208, 8260):
         os._exit(0)
     assert os.wait()[1] == 0, room
 """
-    environment = {**os.environ, "PYTHONPATH": str(HERE.parent), "KVFFI_NUM_THREADS": "4"}
+    environment = child_environment(KVFFI_NUM_THREADS="4")
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
 
 

@@ -10,6 +10,7 @@ from kvffi.stores import _valkey
 from stores.prompts import hit, publish
 from stores.test_pressure import EVICTING
 from valkey_server import ValkeyServer
+from waiting import eventually
 
 valkey = pytest.importorskip("valkey")
 pytestmark = pytest.mark.usefixtures("valkey_server")
@@ -73,17 +74,10 @@ def evicting():
         yield server.url, client
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def test_nothing_is_left_once_all_has_expired(evicting):
     url, client = evicting
     assert publish(url, 1, 320, ttl=0.3).stored_tokens == 320
-    wait_for(lambda: not client.keys())
+    eventually(lambda: not client.keys(), 30)
 
 
 def test_expired_ranks_go_while_lasting_ones_stay(evicting):

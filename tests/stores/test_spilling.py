@@ -15,13 +15,7 @@ import kvffi
 from kvffi.prefixes import _tier
 from layered import GEMMA, MIXED, Model, text
 from stores.prompts import CHUNK_BYTES, OwnStore, compute, hit, new_cache, prompt, read
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
+from waiting import eventually
 
 
 def spill_threads():
@@ -45,7 +39,7 @@ def check_three_pools_come_back(cache, store, pause):
     for number in range(6):
         kept.append(compute(cache, number, 192, salt=f"tenant {number % 2}"))
         if pause:
-            eventually(lambda: prefixes.stats().stored_tokens == 192 * len(kept))
+            eventually(lambda: prefixes.stats().stored_tokens == 192 * len(kept), 30)
         else:
             assert prefixes.flush()
     for number, want in enumerate(kept):
@@ -159,9 +153,9 @@ def test_a_store_that_fails_gets_the_pool_later(monkeypatch, caplog, error):
     cache, store = new_cache(), OwnStore()
     store.error, prefixes = error, spilling(cache, store)
     compute(cache, 0, 64)
-    eventually(lambda: prefixes.stats().failures > 2)
+    eventually(lambda: prefixes.stats().failures > 2, 30)
     store.error = None
-    eventually(lambda: prefixes.stats().stored_tokens == 64)
+    eventually(lambda: prefixes.stats().stored_tokens == 64, 30)
     assert len(caplog.records) == 1 and str(error) in caplog.text
     assert hit(store, 0, 64) == 64
 
@@ -213,7 +207,7 @@ def test_the_threads_end_with_the_object(stalled, closes):
     else:
         del prefixes
         gc.collect()
-    eventually(lambda: not threads & spill_threads())
+    eventually(lambda: not threads & spill_threads(), 30)
     assert cache.stats().used_pages == 0
 
 

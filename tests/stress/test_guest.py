@@ -5,13 +5,13 @@ import os
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tvm
 from tvm_ffi import Shape
 
+from processes import child_environment
 from reference import make_cache
 
 PRELUDE = """
@@ -31,10 +31,12 @@ def threads():
 
 
 def run_python(code, *wrapper, **settings):
-    inherited = {name: value for name, value in os.environ.items() if "_THREADS" not in name}
+    inherited = {
+        name: value for name, value in child_environment().items() if "_THREADS" not in name
+    }
     done = subprocess.run(
         [*wrapper, sys.executable, "-c", code],
-        env={**inherited, **settings, "PYTHONPATH": str(Path(__file__).parents[1])},
+        env=inherited | settings,
         capture_output=True,
         text=True,
         timeout=120,

@@ -3,9 +3,10 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from processes import child_environment
 
 PRELUDE = """
 import os, signal, sys, threading, time
@@ -60,7 +61,7 @@ def run(request, tmp_path):
         settings = {"PYTHONWARNINGS": "ignore", "TVM_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
         done = subprocess.run(
             [sys.executable, "-c", request.param + PRELUDE + code],
-            env={**os.environ, **settings, "PYTHONPATH": str(Path(__file__).parents[1])},
+            env=child_environment(**settings),
             cwd=tmp_path,
             capture_output=True,
             text=True,
