@@ -15,3 +15,11 @@ def without_gradients():
 
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    """Prefills 48 tokens at a time, so that short prompts take several passes."""
+    from kvffi.transformers import _probe
+
+    monkeypatch.setitem(_probe._CHUNK_TOKENS, "cpu", 48)

@@ -23,6 +23,7 @@ CACHE = (
 IS_OLDEST = transformers.__version__.startswith("5.15.")
 HAS_HYBRIDS = hasattr(transformers.Cache, "get_conv_state")
 VOCABULARY, LAYERS = 200, 4
+CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 # Each size under all the names that families have for it.
 SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab",
@@ -179,9 +180,13 @@ def generate(model, inputs, **options):
     return result.sequences, torch.stack(result.logits)
 
 
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, **CLOSE)
+
+
 def assert_same(ours, theirs):
     assert ours[0].tolist() == theirs[0].tolist()
-    torch.testing.assert_close(ours[1], theirs[1], rtol=1e-3, atol=1e-3)
+    assert_close(ours[1], theirs[1])
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from hugging_face.families import (
     ALL,
     CACHE,
     LONGROPE,
+    assert_close,
     assert_same,
     compare,
     generate,
@@ -138,7 +139,7 @@ def test_gemma_4_computes_its_last_layers_only_for_the_logits_that_are_kept(kept
     with served(model) as attached:
         for _ in range(2):
             found = model(**inputs, logits_to_keep=kept).logits[:, -40:]
-            torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+            assert_close(found, expected)
         assert attached.cache.config["num_layers"] == 2
         assert (attached.cache.stats().reused_tokens > 0) == (kept > 0)
 
@@ -185,7 +186,7 @@ def test_qwen_vl_after_an_image_has_shifted_its_positions(family):
     generate(model, shown)
     assert model.model.rope_deltas.any()
     with served(model) as attached:
-        torch.testing.assert_close(history(model), expected, atol=1e-3, rtol=1e-3)
+        assert_close(history(model), expected)
         assert attached.cache.stats().reused_tokens == 16 + 64
 
 

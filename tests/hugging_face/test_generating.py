@@ -12,7 +12,7 @@ import transformers
 from transformers import DynamicCache
 
 import kvffi
-from hugging_face.families import CACHE, assert_same, generate, prompts, served, tiny
+from hugging_face.families import CACHE, assert_close, assert_same, generate, prompts, served, tiny
 from kvffi.transformers import attach
 
 
@@ -26,7 +26,7 @@ def both(model, run, **options):
     expected = run()
     with served(model, **options) as attached:
         for _ in range(2):
-            torch.testing.assert_close(run(), expected, rtol=1e-3, atol=1e-3)
+            assert_close(run(), expected)
         assert attached.cache.stats().sequences == 0
         return attached.cache.stats()
 
@@ -172,9 +172,7 @@ def test_a_held_cache_survives_a_failed_call_and_goes_with_its_last_reference(mo
         cache = model(ids[:, :30])[CACHE]
         with pytest.raises(ValueError, match="'mystery' is unknown"):
             model(ids[:, 30:], mystery=1, **{CACHE: cache})
-        torch.testing.assert_close(
-            model(ids[:, 30:], **{CACHE: cache}).logits, expected, atol=1e-3, rtol=1e-3
-        )
+        assert_close(model(ids[:, 30:], **{CACHE: cache}).logits, expected)
         assert attached.cache.stats().sequences == 1
         gc.disable()
         del cache

@@ -11,7 +11,9 @@ from transformers import DynamicCache
 
 from hugging_face.families import (
     CACHE,
+    CLOSE,
     HAS_HYBRIDS,
+    assert_close,
     assert_same,
     generate,
     passes,
@@ -28,7 +30,6 @@ pytestmark = pytest.mark.skipif(not HAS_HYBRIDS, reason="this release's hybrids 
 
 FAMILIES = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid", "falcon_h1", "nemotron_h"]
 KINDS = ["qwen3_5_text", "lfm2", "falcon_h1"]  # the delta rule, convolutions alone, and Mamba 2
-CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def test_rows_that_start_alike_compute_their_start_once(model):
     ids = torch.cat([row(text(50), text(6, seed))["input_ids"] for seed in (1, 2, 3)])
     expected = model(ids, logits_to_keep=6).logits
     with served(model), passes() as shapes:
-        torch.testing.assert_close(model(ids, logits_to_keep=6).logits, expected, **CLOSE)
+        assert_close(model(ids, logits_to_keep=6).logits, expected)
     assert tokens_in(shapes) == 48 + 3 * 8
 
 
@@ -111,7 +112,7 @@ def test_ones_own_loop_with_copies_and_calls_that_keep_their_shape(family):
 
     expected = list(history())
     with served(model):
-        torch.testing.assert_close(list(history()), expected, **CLOSE)
+        assert_close(list(history()), expected)
 
 
 def test_a_model_that_keeps_its_shape_hits_where_an_answer_ended(model):
@@ -166,7 +167,7 @@ def test_a_crop_needs_a_record_or_a_checkpoint(model):
         cache.rows.park()  # as another caller would
         cache.crop(-4)
         found = model(ids[:, 56:], **{CACHE: cache}).logits
-    torch.testing.assert_close(found, expected[:, 56:], **CLOSE)
+    assert_close(found, expected[:, 56:])
 
 
 def test_the_delta_rule_is_kvffis_unless_somebody_replaces_it(model, monkeypatch):
@@ -217,7 +218,7 @@ def test_a_call_that_kvffi_cannot_compute_gets_the_cache_that_it_was_given(model
         model(ids[:, :20], **{CACHE: cache}, mystery=1)
         found = model(ids[:, 20:], **{CACHE: cache}).logits
         assert attached.stats().sequences == 0
-    torch.testing.assert_close(found, expected[:, 20:], **CLOSE)
+    assert_close(found, expected[:, 20:])
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "falcon_h1"])
@@ -238,7 +239,7 @@ def test_threads_share_decode_steps_and_a_small_pool(family):
         with ThreadPoolExecutor(len(calls)) as threads:
             found = list(threads.map(answer, calls))
         assert attached.stats().mean_batch > 1 and attached.stats().sequences == 0
-    torch.testing.assert_close(found, expected, **CLOSE)
+    assert_close(found, expected)
 
 
 def test_generate_batch(model):

@@ -13,6 +13,7 @@ from hugging_face.families import (
     CACHE,
     HAS_HYBRIDS,
     IS_OLDEST,
+    assert_close,
     assert_same,
     generate,
     is_kvffis,
@@ -39,7 +40,7 @@ def history(model, calls, run=generate, **options):
             expected, before = run(plain, inputs, **settings), attached.stats().reused_tokens
             with encoded() as counts:
                 ours = run(model, inputs, **settings)
-            torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-3)
+            assert_close(ours, expected)
             found.append((attached.stats().reused_tokens - before, sum(counts)))
         assert attached.stats().sequences == 0
     return found
@@ -114,7 +115,7 @@ def test_text_that_is_shifted_is_no_prefix_of_text_that_is_not():
         del cache
         found = model(ids, mm_token_type_ids=0 * ids, logits_to_keep=1).logits
         assert attached.stats().reused_tokens == 16
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+    assert_close(found, expected)
 
 
 @pytest.mark.parametrize(
@@ -241,7 +242,7 @@ def test_threads_with_their_own_images_share_a_small_pool():
             found = list(threads.map(answer, calls))
         assert attached.stats().sequences == 0
         assert IS_OLDEST or attached.stats().mean_batch > 1  # there each step has the image's grid
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+    assert_close(found, expected)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from hugging_face.families import CACHE, HAS_HYBRIDS, prompts, served, tiny
+from hugging_face.families import CACHE, HAS_HYBRIDS, assert_close, prompts, served, tiny
 from hugging_face.interrupts import EVERYWHERE, interrupted
 from hugging_face.vision import image, shown, text, tiny_viewer
 from kvffi.transformers import attach
@@ -38,7 +38,7 @@ def assert_right(model, expected):
     run = torch.no_grad()(lambda: found.append(model(IDS, logits_to_keep=1).logits))
     thread = threading.Thread(target=run, daemon=True)
     thread.start(), thread.join(30)
-    torch.testing.assert_close(found, [expected[:, -1:]], atol=1e-3, rtol=1e-3)
+    assert_close(found, [expected[:, -1:]])
 
 
 @pytest.mark.slow
@@ -58,7 +58,7 @@ def test_a_call_on_a_held_cache(model, start):
             done = caches[0].get_seq_length()
             assert done in (start, 37)
             rest = model(IDS[:, done:], **{CACHE: caches[0]}).logits
-            torch.testing.assert_close(rest, expected[:, done:], atol=1e-3, rtol=1e-3)
+            assert_close(rest, expected[:, done:])
             assert_right(model, expected)
 
 
@@ -82,7 +82,7 @@ def test_generate_with_beams_and_a_store(model):
     with served(model, store="memory://", frozen=True) as attached:
         for _ in each_point(lambda: model.generate(IDS[:, :33], **options), attached.cache.clear):
             found = model(IDS, logits_to_keep=1, cache_salt="a").logits
-            torch.testing.assert_close(found, expected[:, -1:], atol=1e-3, rtol=1e-3)
+            assert_close(found, expected[:, -1:])
             assert generating.generation is None  # or later calls would get its salt
             assert attached.cache.stats().sequences == 0
         assert_right(model, expected)
@@ -106,7 +106,7 @@ def test_generate_with_an_image(is_hit):
     with served(model, frozen=True) as attached:
         for _ in each_point(lambda: model.generate(**first, max_new_tokens=1), prepare, modules):
             found = model(**second, logits_to_keep=1).logits
-            torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+            assert_close(found, expected)
             assert attached.cache.stats().sequences == 0
 
 
@@ -133,7 +133,7 @@ def test_a_hybrids_call_and_its_crop(is_recording):
         for _ in each_point(call, prepare, modules):
             done = caches[0].get_seq_length()
             rest = model(IDS[:, done:], **{CACHE: caches[0]}).logits
-            torch.testing.assert_close(rest, expected[:, done:], atol=1e-3, rtol=1e-3)
+            assert_close(rest, expected[:, done:])
         assert_right(model, expected)
 
 

@@ -13,6 +13,7 @@ import transformers
 import kvffi
 from hugging_face.families import (
     CACHE,
+    assert_close,
     assert_same,
     generate,
     passes,
@@ -67,7 +68,7 @@ def test_chunks_hits_and_passes_that_keep_their_shape(model, latents):
 
     expected = history()
     with served(model, latents=latents) as attached:
-        torch.testing.assert_close(history(), expected, atol=1e-3, rtol=1e-3)
+        assert_close(history(), expected)
         assert keeps_latents(attached) == (latents is None) and attached.stats().reused_tokens
 
 

@@ -8,6 +8,7 @@ import torch
 from hugging_face.families import (
     CACHE,
     LONGROPE,
+    assert_close,
     assert_same,
     generate,
     passes,
@@ -16,12 +17,9 @@ from hugging_face.families import (
     tiny,
     tokens_in,
 )
-from kvffi.transformers import _probe, attach
+from kvffi.transformers import attach
 
-
-@pytest.fixture(autouse=True)
-def short_chunks(monkeypatch):
-    monkeypatch.setitem(_probe._CHUNK_TOKENS, "cpu", 48)
+pytestmark = pytest.mark.usefixtures("short_chunks")
 
 
 @pytest.fixture(params=["llama", "gemma2"])
@@ -31,10 +29,6 @@ def model(request):
 
 def random_ids(*shape):
     return torch.randint(3, 190, shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def close(found, expected):
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
 
 def test_rows_with_one_prompt_prefill_it_once_in_chunks(model):
@@ -73,9 +67,9 @@ def test_scoring_continuations_computes_their_context_once(model):
     ids = torch.cat([random_ids(1, 400).expand(6, -1), random_ids(6, 5)], 1)
     expected = model(ids, logits_to_keep=6).logits
     with served(model), passes() as shapes:
-        close(model(ids, logits_to_keep=6).logits, expected)
+        assert_close(model(ids, logits_to_keep=6).logits, expected)
         assert tokens_in(shapes) == 405 + 5 * (405 - 384)
-        close(model(ids[3:4], logits_to_keep=6).logits, expected[3:4])
+        assert_close(model(ids[3:4], logits_to_keep=6).logits, expected[3:4])
         assert shapes[-1] == (1, 405 - 384)
 
 
@@ -103,7 +97,7 @@ def test_any_batch_of_prompts_that_share_some_of_their_tokens(model, seed):
 
     expected = calls()
     with served(model) as attached:
-        close(calls(), expected), close(calls(), expected)
+        assert_close(calls(), expected), assert_close(calls(), expected)
         assert attached.stats().sequences == 0
 
 
@@ -133,7 +127,7 @@ def test_a_call_is_not_split_where_that_could_change_it(kind):
         model = tiny("llama4_text", floor_scale=30, attn_temperature_tuning=True, attn_scale=1.0)
     expected = model(random_ids(2, 100), **options).logits
     with attach(model), passes() as shapes:
-        close(model(random_ids(2, 100), **options).logits, expected)
+        assert_close(model(random_ids(2, 100), **options).logits, expected)
     assert shapes == [(2, 100)]
 
 
@@ -145,4 +139,4 @@ def test_a_failure_in_a_later_chunk_leaves_a_held_cache_as_it_was(model):
         with pytest.raises(IndexError):
             model(spoiled[:, 20:], **{CACHE: cache})
         assert (cache.get_seq_length(), attached.stats().sequences) == (20, 1)
-        close(model(ids[:, 20:], **{CACHE: cache}).logits, expected)
+        assert_close(model(ids[:, 20:], **{CACHE: cache}).logits, expected)

@@ -13,6 +13,7 @@ from transformers import DynamicCache
 
 from hugging_face.families import (
     CACHE,
+    assert_close,
     assert_same,
     generate,
     is_kvffis,
@@ -90,7 +91,7 @@ def test_a_call_that_continues_a_kvffi_cache_raises_and_leaves_it_whole(model, r
         with torch.set_grad_enabled(reason == "gradients"), pytest.raises(ValueError, match=reason):
             model(IDS[:, 20:], output_attentions=reason == "output_attentions", **{CACHE: cache})
         found = model.eval()(IDS[:, 20:], **{CACHE: cache}).logits
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+    assert_close(found, expected)
 
 
 def test_a_reason_is_logged_once_whatever_its_sizes(model):
@@ -123,7 +124,7 @@ def test_a_loop_that_trains_and_generates(model, checkpointing):
 
     expected = list(loop(copy.deepcopy(model)))
     with logged() as messages, attach(model) as attached:
-        torch.testing.assert_close(list(loop(model)), expected, atol=1e-3, rtol=1e-3)
+        assert_close(list(loop(model)), expected)
         assert attached.cache.stats().prefix_hits == 3
     assert len(messages) == 1
 
@@ -150,7 +151,7 @@ def test_a_hook_that_reads_the_mask_or_calls_the_model(model):
     expected = model(IDS).logits
     with attach(model):
         assert torch.equal(model(IDS).logits, expected)
-    torch.testing.assert_close(seen[1], seen[0], atol=1e-3, rtol=1e-3)
+    assert_close(seen[1], seen[0])
 
 
 @pytest.mark.parametrize("kind", ["registered", "patched", "hook"])
@@ -221,7 +222,7 @@ def test_torch_compile(what):
         elif what in ("layer", "mlp"):
             model.model.layers[0].get_submodule("mlp" * (what == "mlp")).compile(**options)
         outer = torch.compile(model, **options) if what == "model" else model
-        torch.testing.assert_close(outer(IDS).logits, logits, atol=1e-3, rtol=1e-3)
+        assert_close(outer(IDS).logits, logits)
         assert_same(generate(outer, prompts(40), max_new_tokens=2), expected)
         assert (attached.cache.stats().prefix_hits > 0) == (what in ("before attach", "mlp"))
 
@@ -231,7 +232,7 @@ def test_a_compiled_call_may_continue_a_kvffi_cache(model):
     with served(model):
         cache = model(IDS[:, :20])[CACHE]
         found = torch.compile(model.forward, backend="eager")(IDS[:, 20:], **{CACHE: cache}).logits
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+    assert_close(found, expected)
 
 
 def test_whatever_pytorchs_default_device_is(model):
@@ -240,8 +241,8 @@ def test_whatever_pytorchs_default_device_is(model):
     with torch.device("meta"), served(model) as attached:
         for _ in range(2):
             found = model(**inputs, logits_to_keep=1)
-            torch.testing.assert_close(found.logits, last, atol=1e-3, rtol=1e-3)
+            assert_close(found.logits, last)
         found[CACHE].reorder_cache(order), found[CACHE].crop(-1)
         again = model(inputs["input_ids"][:, -1:], **{CACHE: found[CACHE]}).logits
-        torch.testing.assert_close(again, last, atol=1e-3, rtol=1e-3)
+        assert_close(again, last)
         assert attached.cache.stats().prefix_hits > 1

@@ -13,7 +13,16 @@ from torch.utils._pytree import tree_leaves
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import kvffi
-from hugging_face.families import CACHE, assert_same, generate, passes, prompts, served, tiny
+from hugging_face.families import (
+    CACHE,
+    assert_close,
+    assert_same,
+    generate,
+    passes,
+    prompts,
+    served,
+    tiny,
+)
 from kvffi.transformers import attach
 
 PROMPT = prompts(70)
@@ -94,7 +103,7 @@ def test_a_hit_leaves_the_positions_that_the_caller_wants(model, arguments, hit)
     expected = call()
     with served(model) as attached:
         generate(model, PROMPT)
-        torch.testing.assert_close(call(), expected, atol=1e-3, rtol=1e-3)
+        assert_close(call(), expected)
         assert reused(attached) == hit
 
 
@@ -116,7 +125,7 @@ def test_a_hit_changes_no_shape_where_logits_to_keep_does_not_cut_every_output(m
     expected = call()
     with served(model, frozen=True):  # which vouches for a `forward` of our own
         for _ in range(2):
-            torch.testing.assert_close(call(), expected, atol=1e-3, rtol=1e-3)
+            assert_close(call(), expected)
 
 
 @pytest.mark.parametrize("source", ["call", "attach"])

@@ -12,17 +12,23 @@ import pytest
 import torch
 
 import kvffi
-from hugging_face.families import CACHE, IS_OLDEST, LONGROPE, passes, served, tiny, tokens_in
-from kvffi.transformers import _probe, _scheduler, attach
+from hugging_face.families import (
+    CACHE,
+    IS_OLDEST,
+    LONGROPE,
+    assert_close,
+    passes,
+    served,
+    tiny,
+    tokens_in,
+)
+from kvffi.transformers import _scheduler, attach
 from kvffi.transformers._admission import Admission
 from waiting import eventually
 
+pytestmark = pytest.mark.usefixtures("short_chunks")
+
 PATIENCE = 60  # seconds, after which a wait counts as a deadlock
-
-
-@pytest.fixture(autouse=True)
-def short_chunks(monkeypatch):
-    monkeypatch.setitem(_probe._CHUNK_TOKENS, "cpu", 48)
 
 
 @pytest.fixture
@@ -73,10 +79,6 @@ def together(works):
     return [future.result(PATIENCE) for future in [*map(in_background, works)]]
 
 
-def close(found, expected):
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
-
-
 def meeting(count, step=1):
     """Lets `count` generations leave that step together."""
     barrier = threading.Barrier(count, timeout=PATIENCE)
@@ -93,7 +95,7 @@ def test_decode_steps_share_passes(model, patient):
     texts = [prompt(10 + 7 * seed, seed) for seed in range(6)]
     expected, meet = [answer(model, ids, 12) for ids in texts], meeting(6)
     with served(model) as attached, passes() as shapes:
-        close(
+        assert_close(
             together([functools.partial(answer, model, ids, 12, meet) for ids in texts]), expected
         )
         assert shapes.count((6, 1)) >= 6 and attached.stats().mean_batch > 2
@@ -113,7 +115,9 @@ def test_calls_that_arrive_together_compute_their_shared_prompt_once(model):
     texts = [torch.cat([prompt(400), prompt(9, seed)], 1) for seed in range(1, 7)]
     expected = [answer(model, ids, 1) for ids in texts]
     with served(model), passes() as shapes:
-        close(together([functools.partial(answer, model, ids, 1) for ids in texts]), expected)
+        assert_close(
+            together([functools.partial(answer, model, ids, 1) for ids in texts]), expected
+        )
     assert tokens_in(shapes) < 400 + 6 * (64 + 9)
 
 
@@ -138,7 +142,7 @@ def test_threads_with_another_autocast_are_not_mixed(model):
     with served(model), passes() as shapes:
         expected, meet = [run(False), run(True)], meeting(2)
         found = together([functools.partial(run, enabled, meet) for enabled in (False, True)])
-    close(found[0], expected[0])
+    assert_close(found[0], expected[0])
     assert (found[1] - expected[1]).norm() < 0.05 * expected[1].norm()
     assert all(shape[0] == 1 for shape in shapes)
 
@@ -149,9 +153,11 @@ def test_dynamic_rope_rotates_each_user_by_their_own_length():
     texts, meet = [prompt(length) for length in (20, 60, 80, 300)], meeting(4)
     expected = [answer(copy.deepcopy(model), ids) for ids in texts]
     with served(model):
-        close(together([functools.partial(answer, model, ids, 8, meet) for ids in texts]), expected)
+        assert_close(
+            together([functools.partial(answer, model, ids, 8, meet) for ids in texts]), expected
+        )
     with served(model, frozen=True):  # one after another, as on a server's thread
-        close([answer(model, ids) for ids in texts[::-1]], expected[::-1])
+        assert_close([answer(model, ids) for ids in texts[::-1]], expected[::-1])
 
 
 def test_one_callers_bad_token_harms_no_other(model, patient):
@@ -166,7 +172,7 @@ def test_one_callers_bad_token_harms_no_other(model, patient):
         good = [in_background(answer, model, prompt(30), 8, meet) for _ in range(2)]
         with pytest.raises(IndexError):
             model.generate(prompt(20), max_new_tokens=8, logits_processor=[spoil])
-        close([own.result(PATIENCE) for own in good], [expected] * 2)
+        assert_close([own.result(PATIENCE) for own in good], [expected] * 2)
         assert_idle(attached)
 
 
@@ -187,7 +193,7 @@ def test_ctrl_c_during_a_shared_pass_harms_no_other(model, patient, monkeypatch)
         other = in_background(answer, model, prompt(30), 20, meet)
         with pytest.raises(KeyboardInterrupt):
             answer(model, prompt(20), 20, meet)
-        close(other.result(PATIENCE), expected)
+        assert_close(other.result(PATIENCE), expected)
         assert_idle(attached)
 
 
@@ -201,7 +207,7 @@ def test_a_stuck_streamer_holds_up_no_other_even_with_its_pages(model, max_token
         assert stuck.wait(PATIENCE)
         in_background(answer, model, prompt(100, 1)).result(PATIENCE)
         go_on.set()
-        close(slow.result(PATIENCE), expected)
+        assert_close(slow.result(PATIENCE), expected)
         assert_idle(attached)
 
 
@@ -272,7 +278,7 @@ def test_rows_that_are_copied_out_still_share_their_pages(model, kv_dtype, monke
 
     with attach(model, max_tokens=288, kv_dtype=kv_dtype) as attached:
         expected = answer(model, ids, 6, **beams())
-        close(suspended_midway(model, ids, 6, prompt(280), **beams()), expected)
+        assert_close(suspended_midway(model, ids, 6, prompt(280), **beams()), expected)
         assert_idle(attached)
 
 
@@ -293,7 +299,7 @@ def test_a_copied_out_call_takes_its_pages_back_from_a_newer_one(model, monkeypa
     rivals, holds, go_on = [], threading.Event(), threading.Event()
     expected = answer(model, prompt(100))
     with attach(model, max_tokens=144) as attached:
-        close(answer(model, prompt(100), 8, give_way), expected)
+        assert_close(answer(model, prompt(100), 8, give_way), expected)
         go_on.set(), rivals[0].result(PATIENCE)
         assert_idle(attached)
 
@@ -303,7 +309,7 @@ def test_an_answer_that_crosses_longropes_limit_needs_room_for_one_sequence():
     model = tiny("phi3", rope_parameters=LONGROPE, original_max_position_embeddings=64)
     expected = answer(model, prompt(50), 30)
     with served(model, max_tokens=96) as attached:
-        close(answer(model, prompt(50), 30), expected)
+        assert_close(answer(model, prompt(50), 30), expected)
         assert_idle(attached)
 
 
