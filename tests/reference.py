@@ -104,8 +104,13 @@ def fill(rng, cache, seq, tokens):
     return kv
 
 
+def read(cache, seq):
+    """The sequence's keys and values in one array, in the cache's dtype."""
+    return np.stack([to_numpy(side) for side in cache.read(seq)])
+
+
 def stored(cache, seq):
-    return np.stack([wide(x) for x in cache.read(seq)])
+    return wide(read(cache, seq))
 
 
 def poison(cache):

@@ -1,6 +1,7 @@
 """Sessions for tests, all on loopback."""
 
 import contextlib
+import json
 import socket
 
 import pytest
@@ -31,3 +32,8 @@ def opened(kind, *, shards=1, stages=1):
         processes = [stack.enter_context(command("worker", port)) for _ in range(count)]
         with Session(shards=shards, stages=stages, kind=kind, address=port, timeout=90) as session:
             yield session, session._peers._children if kind == "process" else processes
+
+
+def values(session, tensor):
+    """What each worker's tensor holds, as nested lists."""
+    return [json.loads(reply)["values"] for reply in session.gather("tests.show", tensor)]

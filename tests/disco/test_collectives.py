@@ -1,9 +1,9 @@
 """Collectives through Disco's own functions, which pins the names that it looks up."""
 
-import json
-
 import numpy as np
 import pytest
+
+from disco.sessions import values
 
 
 @pytest.fixture
@@ -18,9 +18,6 @@ class Workers:
 
     def numbers(self, count, dtype="float32"):
         return self.call("tests.numbers", count, dtype)
-
-    def values(self, tensor):
-        return [json.loads(reply)["values"] for reply in self.gather("tests.show", tensor)]
 
 
 def own(rank, count=2):
@@ -40,7 +37,7 @@ def test_allreduce(workers, in_group):
                 "runtime.disco.allreduce", workers.numbers(2, dtype), [kind], in_group, out
             )
             parts = [[own(other) for other in members(rank, in_group)] for rank in range(4)]
-            assert workers.values(out) == reduce(parts, axis=1).tolist()
+            assert values(workers, out) == reduce(parts, axis=1).tolist()
 
 
 @pytest.mark.parametrize("in_group", [False, True])
@@ -51,7 +48,7 @@ def test_gathers_broadcast_and_scatter(workers, in_group):
     def run(name, send, receive):
         out = workers.numbers(receive)
         workers.call(f"runtime.disco.{name}", workers.numbers(send), in_group, out)
-        return workers.values(out)
+        return values(workers, out)
 
     assert run("allgather", 2, 2 * size) == gathered
     assert run("broadcast_from_worker0", 2, 2) == [own(root) for root in roots]
@@ -66,7 +63,7 @@ def test_sends_and_receives(workers):
         data = workers.numbers(2)
         workers.call("tests.only_on", senders, f"runtime.disco.{send[0]}", data, *send[1:])
         workers.call("tests.only_on", receivers, f"runtime.disco.{receive[0]}", data, *receive[1:])
-        return [values[0] // 10 for values in workers.values(data)]
+        return [row[0] // 10 for row in values(workers, data)]
 
     assert exchange([0, 1], ["send_to_next_group"], [2, 3], ["recv_from_prev_group"]) == [
         0,
@@ -87,7 +84,7 @@ def test_one_workers_error_comes_back_and_the_session_goes_on(workers, culprit, 
             workers.call("tests.fail_on", culprit, f"runtime.disco.{name}", data, *args, data)
     data = workers.numbers(1)
     workers.call("runtime.disco.allreduce", data, [0], in_group, data)
-    assert workers.values(data) == ([[12], [12], [52], [52]] if in_group else [[64]] * 4)
+    assert values(workers, data) == ([[12], [12], [52], [52]] if in_group else [[64]] * 4)
 
 
 def test_bad_calls_are_refused(workers):
@@ -101,4 +98,4 @@ def test_bad_calls_are_refused(workers):
         workers.call("runtime.disco.send_to_next_group", workers.numbers(2))
     data = workers.numbers(2)  # what the first stage sent just now must not arrive later
     workers.call("runtime.disco.scatter_from_worker0", workers.numbers(8), False, data)
-    assert workers.values(data) == [[1, 2], [3, 4], [5, 6], [7, 8]]
+    assert values(workers, data) == [[1, 2], [3, 4], [5, 6], [7, 8]]

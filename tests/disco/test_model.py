@@ -10,7 +10,7 @@ from tvm.contrib import tvmjs
 from tvm_ffi import Shape
 
 import kvffi
-from disco.sessions import opened
+from disco.sessions import opened, values
 from kvffi.llm.decoding.drafters import ModelDrafter
 from kvffi.llm.decoding.generation import Report, generate
 from kvffi.llm.decoding.speculation import Speculator
@@ -24,10 +24,6 @@ PROMPT = random_tokens(40)
 def model(session, tiny_folder):
     session.import_module("disco.on_workers")
     return Model(tiny_folder, session=session, max_tokens=640)
-
-
-def values(session, tensor):
-    return [json.loads(reply)["values"] for reply in session.gather("tests.show", tensor)]
 
 
 def test_shards_with_stages_match_numpy(model, tiny_folder):

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 
 import kvffi
+from reference import read
 
 LAYERS, HEADS, DIM = 3, 2, 32
 
@@ -22,10 +23,6 @@ def write_tokens(cache, seq_id, count, seed=0):
     if seq_id not in cache:
         cache.add_sequence(seq_id)
     cache.write(seq_id, *random_tokens(count, seed))
-
-
-def read(cache, seq_id):
-    return np.stack([np.from_dlpack(side) for side in cache.read(seq_id)])
 
 
 def as_bytes(views):

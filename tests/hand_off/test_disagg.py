@@ -13,12 +13,12 @@ import kvffi
 from hand_off.helpers import (
     make_cache,
     random_tokens,
-    read,
     run_layers,
     stored_entries,
     write_tokens,
 )
 from kvffi.transfer import _sending
+from reference import read
 from waiting import eventually
 
 prepare_recv = tvm.get_global_func("vm.builtin.kv_cache_disagg_prepare_recv")

@@ -12,8 +12,9 @@ import pytest
 import tvm_ffi
 
 import kvffi
-from hand_off.helpers import as_bytes, make_cache, read, write_tokens
+from hand_off.helpers import as_bytes, make_cache, write_tokens
 from kvffi import KvCacheManager, PrefixKey, RequestKey
+from reference import read
 from waiting import eventually
 
 R1, R2, P1, P2 = RequestKey(1), RequestKey(2), PrefixKey(1), PrefixKey(2)

@@ -16,13 +16,13 @@ from hand_off.helpers import (
     Side,
     as_bytes,
     random_tokens,
-    read,
     run_layers,
     stored_entries,
     write_tokens,
 )
 from kvffi import PrefixKey, RequestKey
 from kvffi.transfer import _protocol
+from reference import read
 from waiting import eventually
 
 KEY, PREFIX = RequestKey(2**64 - 1, 3), PrefixKey(2**64 - 1, 3)

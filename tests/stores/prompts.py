@@ -7,7 +7,7 @@ import numpy as np
 
 import kvffi
 from gpu import cache_on
-from reference import to_numpy
+from reference import read
 
 SHAPE = {"num_layers": 2, "num_qo_heads": 4, "num_kv_heads": 2, "head_dim": 32}
 CHUNK_BYTES = 32 * 2 * 2 * 2 * 32 * 2  # and a header
@@ -25,10 +25,6 @@ def prompt(number, length):
 def contents(number, length):
     rows = np.random.default_rng(number).standard_normal((length, 2, 2, 2, 32), np.float32)
     return np.ascontiguousarray(rows.astype(np.float16).transpose(1, 2, 0, 3, 4))
-
-
-def read(cache, seq):
-    return np.stack([to_numpy(side) for side in cache.read(seq)])
 
 
 def compute(cache, number, length, through=None, salt=""):

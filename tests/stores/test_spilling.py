@@ -14,7 +14,8 @@ import pytest
 import kvffi
 from kvffi.prefixes import _tier
 from layered import GEMMA, MIXED, Model, text
-from stores.prompts import CHUNK_BYTES, OwnStore, compute, hit, new_cache, prompt, read
+from reference import read
+from stores.prompts import CHUNK_BYTES, OwnStore, compute, hit, new_cache, prompt
 from waiting import eventually
 
 

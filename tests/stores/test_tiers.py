@@ -9,7 +9,8 @@ from kvffi.cli import main
 from kvffi.prefixes import _tier
 from kvffi.stores._survey import survey
 from layered import GEMMA, MIXED, Model, text
-from stores.prompts import OwnStore, compute, contents, hit, new_cache, prompt, publish, read
+from reference import read
+from stores.prompts import OwnStore, compute, contents, hit, new_cache, prompt, publish
 
 
 @pytest.mark.parametrize("spill", [False, True])
