@@ -180,11 +180,11 @@ def random_weights(seed=0):
 class Engine:
     """Loads the library and creates its cache, under whatever kvffi.install is in force."""
 
-    def __init__(self, library, weights=None, tokens=4096, chunk=256, history=1):
+    def __init__(self, library, weights=None, tokens=4096, history=1):
         self.weights = random_weights() if weights is None else weights
         self.model = relax.VirtualMachine(tvm.runtime.load_module(str(library)), tvm.cpu())
         self.window = json.loads(self.model["_metadata"]())["sliding_window_size"]
-        sizes = 8, tokens, chunk, 16, int(self.window > 0)
+        sizes = 8, tokens, 256, 16, int(self.window > 0)
         self.cache = self.model["create_tir_paged_kv_cache"](*(Shape([size]) for size in sizes))
         self.states = []
         if self.model.module.implements_function("create_rnn_state"):

@@ -81,7 +81,7 @@ def test_an_undone_step_frees_nothing():
     model.step({0: text(120)})
 
 
-def test_layer_windows_still_keeps_everything(rng):
+def test_layer_windows_still_keeps_everything():
     cache = make_cache(layer_windows=[8, None], layers=[Layer(), Layer(softcap=5.0)])
     cache.add_sequence(0)
     cache.write(0, *np.ones((2, 2, 900, 2, 32), np.float16))

@@ -78,11 +78,12 @@ def test_a_step_whose_thread_has_ended_is_undone(rng):
 
 
 @contextlib.contextmanager
-def running_layer(cache, ticket=0, tokens=1500):
+def running_layer(cache, ticket=0):
     """Another thread is in a long layer of sequence 0. Yields its output.
 
     Any thread may run or end a step whose ticket is 0.
     """
+    tokens = 1500
     q, kv = np.ones((tokens, 8, 64), np.float16), np.ones((tokens, 2, 64), np.float16)
     out = np.zeros_like(q)
     with ThreadPoolExecutor(1) as pool:

@@ -147,7 +147,7 @@ def test_a_producer_is_told_the_callers_stream(step, stream, told, versioned):
 
 
 @pytest.mark.parametrize(("tvms", "used"), [(0, "55"), (8, "8")])
-def test_calls_with_no_pytorch_tensor_go_on_its_stream(rng, step, torch_stream, tvms, used):
+def test_calls_with_no_pytorch_tensor_go_on_its_stream(step, torch_stream, tvms, used):
     cache, (q, k, v), _ = step
     caches = vllm.allocate_kv_cache(32, 1, 2, 16, 2, device="cuda")
     manager, key = kvffi.KvCacheManager(), kvffi.PrefixKey(1)

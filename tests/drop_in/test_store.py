@@ -76,7 +76,7 @@ def test_decoded_and_accepted_tokens_are_stored(library, tmp_path, plain):
         check(Engine(library()), plain, [PROMPT[:70]], 6)
 
 
-def test_rows_that_are_no_embeddings_end_reuse_and_are_not_stored(restarted, plain, tmp_path):
+def test_rows_that_are_no_embeddings_end_reuse_and_are_not_stored(restarted, plain):
     changed = plain.embed(PROMPT[100:101])
     changed[0, -1] += 1
     for _ in range(2):

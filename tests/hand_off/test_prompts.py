@@ -19,8 +19,8 @@ def transfer(tmp_path):
     return kvffi.Transfer(tmp_path, manager=kvffi.KvCacheManager())
 
 
-def send(transfer, model, start=0, key=KEY):
-    with transfer.send(key, model.real, 0, length=model.cache.length(0), start=start):
+def send(transfer, model, start=0):
+    with transfer.send(KEY, model.real, 0, length=model.cache.length(0), start=start):
         pass
 
 

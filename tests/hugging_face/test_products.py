@@ -66,7 +66,7 @@ def test_a_layer_that_is_compiled_meanwhile_stays_so():
     assert layer._compiled_call_impl is not None
 
 
-def test_a_patched_product_is_not_bypassed(products, monkeypatch):
+def test_a_patched_product_is_not_bypassed(monkeypatch):
     layer = torch.nn.Linear(16, 4)
     monkeypatch.setattr(torch.nn.functional, "linear", lambda *_: "patched")
     assert _products.with_fast_products([layer], lambda: layer(torch.ones(1, 16))) == "patched"

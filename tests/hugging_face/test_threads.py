@@ -79,10 +79,10 @@ def together(works):
     return [future.result(PATIENCE) for future in [*map(in_background, works)]]
 
 
-def meeting(count, step=1):
-    """Lets `count` generations leave that step together."""
+def meeting(count):
+    """Lets `count` generations leave their first step together."""
     barrier = threading.Barrier(count, timeout=PATIENCE)
-    return lambda own: own == step and barrier.wait()
+    return lambda step: step == 1 and barrier.wait()
 
 
 def assert_idle(attached):

@@ -178,7 +178,7 @@ def test_a_failed_load_changes_nothing(cache, path, tmp_path, monkeypatch):
     assert cache.stats() == before
 
 
-def test_a_failed_dump_leaves_the_old_file(rng, cache, path):
+def test_a_failed_dump_leaves_the_old_file(cache, path):
     old, wider = path.read_bytes(), cache_for(CONFIG, dtype="float32")
     assert path.stat().st_mode & 0o777 == 0o600
     wider.add_sequence(0)

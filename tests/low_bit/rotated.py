@@ -113,10 +113,10 @@ def encode(tokens, bits):
     return np.where(coded, numbers + len(table) * (y < 0), 0).T, centres, scales, shifts
 
 
-def records_of(cache, seq, side, layer=0):
-    """[record, KV head, byte], from a snapshot."""
+def records_of(cache, seq, side):
+    """The first layer's [record, KV head, byte], from a snapshot."""
     data = bytes(_snapshot.encode(cache, seq))
     start = 8 + int.from_bytes(data[:8], "little")
-    tensor = json.loads(data[8:start])[f"{side}_groups.{layer}"]
+    tensor = json.loads(data[8:start])[f"{side}_groups.0"]
     begin, end = tensor["data_offsets"]
     return np.frombuffer(data[start + begin : start + end], np.uint8).reshape(tensor["shape"])[0]

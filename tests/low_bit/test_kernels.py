@@ -121,7 +121,7 @@ def test_a_bad_token_reaches_only_the_queries_that_see_it(isa, rng, side, bad):
             assert np.isnan(out).all() if not np.isfinite(bad) else np.isfinite(out).all()
 
 
-def test_sequences_with_one_prefix_each_read_their_own_tail(rng):
+def test_sequences_with_one_prefix_each_read_their_own_tail():
     def outputs(batches):
         cache, own = cache_for("r2"), np.random.default_rng(1)
         fill(own, cache, 0, 645)

@@ -204,10 +204,10 @@ def test_the_command_line(tmp_path, capsys):
     assert found["tensors"]["state.2"] == {"dtype": "BF16", "shape": [2, 2, 1, 3]}
 
 
-def pulled(folder, cache, seq=0, **options):
-    manager = options.pop("manager", None) or kvffi.KvCacheManager()
+def pulled(folder, cache, manager=None, **options):
+    manager = manager or kvffi.KvCacheManager()
     kvffi.Transfer(folder, manager=manager).pull(KEY, cache=cache, timeout=0, **options)
-    length = manager.fork_sequence(KEY, seq)
+    length = manager.fork_sequence(KEY, 0)
     manager.clear()
     return length
 

@@ -121,7 +121,7 @@ def scheduled(module, target):
         return kvffi.transform.ScheduleMatmul()(module)
 
 
-def runner(module, target, name="main"):
+def runner(module, target):
     """The compiled function, on NumPy arrays."""
-    function = relax.VirtualMachine(tvm.compile(module, target), tvm.cpu())[name]
+    function = relax.VirtualMachine(tvm.compile(module, target), tvm.cpu())["main"]
     return lambda *arrays: function(*map(tvm.runtime.tensor, arrays)).numpy()
