@@ -1,3 +1,5 @@
+"""test_kernels.py reuses the CPU's tests of vLLM's functions, except those in float32."""
+
 from pathlib import Path
 
 

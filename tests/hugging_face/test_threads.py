@@ -316,7 +316,10 @@ def test_an_answer_that_crosses_longropes_limit_needs_room_for_one_sequence():
 def test_a_suspended_prefill_does_not_count_its_own_chunks_as_a_hit(model, monkeypatch):
     monkeypatch.setattr("kvffi.transformers._admission._STALLED_AFTER", PATIENCE)
     with served(model, max_tokens=256) as attached:
-        until_waiting = lambda step: eventually(lambda: attached.stats().waiting, PATIENCE)  # noqa: E731
+
+        def until_waiting(step):
+            eventually(lambda: attached.stats().waiting, PATIENCE)
+
         first = in_background(answer, model, prompt(100, 1), 1, until_waiting)
         eventually(lambda: attached.stats().used_pages > 6, PATIENCE)
         answer(model, prompt(200, 2), 1), first.result(PATIENCE)
