@@ -1,14 +1,13 @@
 """Sessions for tests, all on loopback."""
 
 import contextlib
-import os
+import json
 import socket
-import subprocess
-import sys
 
 import pytest
 
 from kvffi.disco import Session
+from processes import python
 
 
 def free_port():
@@ -17,18 +16,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@contextlib.contextmanager
 def command(*arguments):
     """A running `kvffi`, which is killed if it outlives the block."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    pipes["env"] = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # for disco.on_workers
-    with subprocess.Popen(
-        [sys.executable, "-m", "kvffi", *map(str, arguments)], **pipes
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+    return python("-m", "kvffi", *arguments)
 
 
 @contextlib.contextmanager
@@ -42,3 +32,8 @@ def opened(kind, *, shards=1, stages=1):
         processes = [stack.enter_context(command("worker", port)) for _ in range(count)]
         with Session(shards=shards, stages=stages, kind=kind, address=port, timeout=90) as session:
             yield session, session._peers._children if kind == "process" else processes
+
+
+def values(session, tensor):
+    """What each worker's tensor holds, as nested lists."""
+    return [json.loads(reply)["values"] for reply in session.gather("tests.show", tensor)]

@@ -7,22 +7,28 @@ import copy
 import functools
 import random
 import threading
-import time
 
 import pytest
 import torch
 
 import kvffi
-from hugging_face.families import CACHE, IS_OLDEST, LONGROPE, passes, served, tiny, tokens_in
-from kvffi.transformers import _probe, _scheduler, attach
+from hugging_face.families import (
+    CACHE,
+    IS_OLDEST,
+    LONGROPE,
+    assert_close,
+    passes,
+    served,
+    tiny,
+    tokens_in,
+)
+from kvffi.transformers import _scheduler, attach
 from kvffi.transformers._admission import Admission
+from waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("short_chunks")
 
 PATIENCE = 60  # seconds, after which a wait counts as a deadlock
-
-
-@pytest.fixture(autouse=True)
-def short_chunks(monkeypatch):
-    monkeypatch.setitem(_probe._CHUNK_TOKENS, "cpu", 48)
 
 
 @pytest.fixture
@@ -73,21 +79,10 @@ def together(works):
     return [future.result(PATIENCE) for future in [*map(in_background, works)]]
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
-def close(found, expected):
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
-
-
-def meeting(count, step=1):
-    """Lets `count` generations leave that step together."""
+def meeting(count):
+    """Lets `count` generations leave their first step together."""
     barrier = threading.Barrier(count, timeout=PATIENCE)
-    return lambda own: own == step and barrier.wait()
+    return lambda step: step == 1 and barrier.wait()
 
 
 def assert_idle(attached):
@@ -100,7 +95,7 @@ def test_decode_steps_share_passes(model, patient):
     texts = [prompt(10 + 7 * seed, seed) for seed in range(6)]
     expected, meet = [answer(model, ids, 12) for ids in texts], meeting(6)
     with served(model) as attached, passes() as shapes:
-        close(
+        assert_close(
             together([functools.partial(answer, model, ids, 12, meet) for ids in texts]), expected
         )
         assert shapes.count((6, 1)) >= 6 and attached.stats().mean_batch > 2
@@ -120,7 +115,9 @@ def test_calls_that_arrive_together_compute_their_shared_prompt_once(model):
     texts = [torch.cat([prompt(400), prompt(9, seed)], 1) for seed in range(1, 7)]
     expected = [answer(model, ids, 1) for ids in texts]
     with served(model), passes() as shapes:
-        close(together([functools.partial(answer, model, ids, 1) for ids in texts]), expected)
+        assert_close(
+            together([functools.partial(answer, model, ids, 1) for ids in texts]), expected
+        )
     assert tokens_in(shapes) < 400 + 6 * (64 + 9)
 
 
@@ -128,7 +125,7 @@ def test_a_long_prefill_holds_up_a_decoding_call_for_one_chunk_at_a_time(model, 
     def start_the_other(step):
         if step == 2:
             other.append(in_background(answer, model, prompt(480), 1))
-            until(lambda: attached.stats().running == 2)
+            eventually(lambda: attached.stats().running == 2, PATIENCE)
 
     other = []
     with served(model) as attached, passes() as shapes:
@@ -145,7 +142,7 @@ def test_threads_with_another_autocast_are_not_mixed(model):
     with served(model), passes() as shapes:
         expected, meet = [run(False), run(True)], meeting(2)
         found = together([functools.partial(run, enabled, meet) for enabled in (False, True)])
-    close(found[0], expected[0])
+    assert_close(found[0], expected[0])
     assert (found[1] - expected[1]).norm() < 0.05 * expected[1].norm()
     assert all(shape[0] == 1 for shape in shapes)
 
@@ -156,9 +153,11 @@ def test_dynamic_rope_rotates_each_user_by_their_own_length():
     texts, meet = [prompt(length) for length in (20, 60, 80, 300)], meeting(4)
     expected = [answer(copy.deepcopy(model), ids) for ids in texts]
     with served(model):
-        close(together([functools.partial(answer, model, ids, 8, meet) for ids in texts]), expected)
+        assert_close(
+            together([functools.partial(answer, model, ids, 8, meet) for ids in texts]), expected
+        )
     with served(model, frozen=True):  # one after another, as on a server's thread
-        close([answer(model, ids) for ids in texts[::-1]], expected[::-1])
+        assert_close([answer(model, ids) for ids in texts[::-1]], expected[::-1])
 
 
 def test_one_callers_bad_token_harms_no_other(model, patient):
@@ -173,7 +172,7 @@ def test_one_callers_bad_token_harms_no_other(model, patient):
         good = [in_background(answer, model, prompt(30), 8, meet) for _ in range(2)]
         with pytest.raises(IndexError):
             model.generate(prompt(20), max_new_tokens=8, logits_processor=[spoil])
-        close([own.result(PATIENCE) for own in good], [expected] * 2)
+        assert_close([own.result(PATIENCE) for own in good], [expected] * 2)
         assert_idle(attached)
 
 
@@ -194,7 +193,7 @@ def test_ctrl_c_during_a_shared_pass_harms_no_other(model, patient, monkeypatch)
         other = in_background(answer, model, prompt(30), 20, meet)
         with pytest.raises(KeyboardInterrupt):
             answer(model, prompt(20), 20, meet)
-        close(other.result(PATIENCE), expected)
+        assert_close(other.result(PATIENCE), expected)
         assert_idle(attached)
 
 
@@ -208,7 +207,7 @@ def test_a_stuck_streamer_holds_up_no_other_even_with_its_pages(model, max_token
         assert stuck.wait(PATIENCE)
         in_background(answer, model, prompt(100, 1)).result(PATIENCE)
         go_on.set()
-        close(slow.result(PATIENCE), expected)
+        assert_close(slow.result(PATIENCE), expected)
         assert_idle(attached)
 
 
@@ -224,7 +223,7 @@ def test_a_full_pool_makes_callers_wait_in_the_order_of_their_arrival(model, mon
         for seed in range(5):
             note = functools.partial(first_step, seed)
             futures.append(in_background(answer, model, prompt(100, seed), 4, note))
-            until(lambda count=seed: order and attached.stats().waiting == count)
+            eventually(lambda count=seed: order and attached.stats().waiting == count, PATIENCE)
         assert attached.stats().running == 1
         go_on.set()
         [future.result(PATIENCE) for future in futures]
@@ -279,7 +278,7 @@ def test_rows_that_are_copied_out_still_share_their_pages(model, kv_dtype, monke
 
     with attach(model, max_tokens=288, kv_dtype=kv_dtype) as attached:
         expected = answer(model, ids, 6, **beams())
-        close(suspended_midway(model, ids, 6, prompt(280), **beams()), expected)
+        assert_close(suspended_midway(model, ids, 6, prompt(280), **beams()), expected)
         assert_idle(attached)
 
 
@@ -300,7 +299,7 @@ def test_a_copied_out_call_takes_its_pages_back_from_a_newer_one(model, monkeypa
     rivals, holds, go_on = [], threading.Event(), threading.Event()
     expected = answer(model, prompt(100))
     with attach(model, max_tokens=144) as attached:
-        close(answer(model, prompt(100), 8, give_way), expected)
+        assert_close(answer(model, prompt(100), 8, give_way), expected)
         go_on.set(), rivals[0].result(PATIENCE)
         assert_idle(attached)
 
@@ -310,16 +309,19 @@ def test_an_answer_that_crosses_longropes_limit_needs_room_for_one_sequence():
     model = tiny("phi3", rope_parameters=LONGROPE, original_max_position_embeddings=64)
     expected = answer(model, prompt(50), 30)
     with served(model, max_tokens=96) as attached:
-        close(answer(model, prompt(50), 30), expected)
+        assert_close(answer(model, prompt(50), 30), expected)
         assert_idle(attached)
 
 
 def test_a_suspended_prefill_does_not_count_its_own_chunks_as_a_hit(model, monkeypatch):
     monkeypatch.setattr("kvffi.transformers._admission._STALLED_AFTER", PATIENCE)
     with served(model, max_tokens=256) as attached:
-        until_waiting = lambda step: until(lambda: attached.stats().waiting)  # noqa: E731
+
+        def until_waiting(step):
+            eventually(lambda: attached.stats().waiting, PATIENCE)
+
         first = in_background(answer, model, prompt(100, 1), 1, until_waiting)
-        until(lambda: attached.stats().used_pages > 6)
+        eventually(lambda: attached.stats().used_pages > 6, PATIENCE)
         answer(model, prompt(200, 2), 1), first.result(PATIENCE)
         assert attached.stats().reused_tokens == 0
 
