@@ -53,7 +53,7 @@ class ValuePrefetcher {
 
   KVFFI_INLINE const std::byte* Next() {
     const std::byte* piece = records_[first_ + stream_] + offset_;
-    if (++stream_ < Lesser<int64_t>(kStreams, count_ - first_)) return piece;
+    if (kStreams > 1 && ++stream_ < Lesser<int64_t>(kStreams, count_ - first_)) return piece;
     stream_ = 0;
     offset_ += piece_;
     if (offset_ < end_) return piece;
@@ -128,8 +128,9 @@ class FloatSums {
   Vec sum_[kChains][R][W] = {};
 };
 
+// Narrower vectors read one place at a time, which is faster on Zen 3.
 template <int R>
-inline constexpr int kFloatWidth = kWidthFor<R, (kParts == 1 ? 24 : kFloatRows)>;
+inline constexpr int kFloatWidth = kParts == 1 ? kWidthFor<R, 24> : 1;
 
 template <Dtype kType, int R>
 [[gnu::noinline]] void FloatScores(const Pass& pass) {

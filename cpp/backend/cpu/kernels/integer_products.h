@@ -124,20 +124,26 @@ inline void RoundQueries(const QueryRows& rows) {
 template <int R>
 struct OffsetScores {
   static constexpr int kWidth = kWidthFor<R, kLanes>;  // tiles at a time
+  // With narrower vectors this takes long enough for the memory to fall idle. So it prefetches the
+  // start of each next record: 4 bytes for each channel, as many as the scales and offsets take.
+  static constexpr bool kPrefetches = kParts > 1;
 
   [[gnu::noinline]] OffsetScores(const Pass& pass, Dtype type) {
     const int64_t dim = pass.rows.k_dim;
     const float* q = pass.rows.q + pass.first * dim;
     for (int64_t t = 0; t < pass.tiles; t += kWidth) {
       const int16_t* offsets[kWidth];
+      const std::byte* next[kWidth];
       for (int64_t w = 0; w < kWidth; ++w) {
-        const Tile& tile = pass.block.tiles[Lesser<int64_t>(t + w, pass.tiles - 1)];
-        offsets[w] = QuantRecord(tile.k, type, Side::kKey, dim).offsets;
+        const auto own = Lesser<int64_t>(t + w, pass.tiles - 1);
+        offsets[w] = QuantRecord(pass.block.tiles[own].k, type, Side::kKey, dim).offsets;
+        next[w] = pass.block.next_k[own];
       }
       F32 sums[kLanes] = {};
       for (int64_t d = 0; d < dim; d += kLanes) {
         KVFFI_UNROLL
         for (int w = 0; w < kWidth; ++w) {
+          if (kPrefetches) Prefetch(next[w] + 4 * d);
           const F32 own = __builtin_convertvector(Widen(LoadAs<HalfI16>(offsets[w] + d)), F32);
           KVFFI_UNROLL
           for (int r = 0; r < R; ++r) sums[w * R + r] += own * LoadAs<F32>(q + r * dim + d);
@@ -200,12 +206,13 @@ template <Dtype kType, int R>
     const QuantRecord keys(pass.block.tiles[t].k, kType, Side::kKey, dim);
     queries.Prepare(dim, q, q_int, q_unit, keys);
     const std::byte* next = pass.block.next_k[t];
+    const std::byte* ahead = next + (offsets.kPrefetches ? 4 * dim : 0);
     Sums sums;
     KVFFI_NO_UNROLL
     for (int64_t d = 0; d < dim; d += 16) {
       // Spread out, since a burst of prefetches stalls as loads would.
-      Prefetch(next + CodeBytes(kType, dim) + 4 * d);
-      sums.AddRows({{keys.codes + d * Sums::kRowBytes, next + d * Sums::kRowBytes}},
+      if (!offsets.kPrefetches) Prefetch(next + CodeBytes(kType, dim) + 4 * d);
+      sums.AddRows({{keys.codes + d * Sums::kRowBytes, ahead + d * Sums::kRowBytes}},
                    queries.scaled[0] + d, queries.kStride);
     }
     Prefetch(next + record_bytes - 1);
@@ -229,7 +236,7 @@ struct RoundedWeights {
     const int64_t dim = pass.rows.v_dim;
     const int64_t tiles = pass.tiles;
     const float* scores = pass.scores;
-    Vec scales[2][kBlockTiles];
+    alignas(kCacheLine) float scales[2][kBlockTokens];  // GCC copies a Vec 8 bytes at a time
     float factors[2][R];
     uint32_t lost = 0;
     // Both halves go through each stage before the next, so that their long chains overlap.
@@ -245,7 +252,7 @@ struct RoundedWeights {
         if (half == 1) Prefetch(next + RecordBytes(type, Side::kValue, dim) - 1);
         const Vec own = Load(values.scales + half * 16) * values.units->scale;
         const Vec offsets = Load(values.offsets + half * 16) * values.units->offset;
-        scales[half][t] = own;
+        Store(scales[half] + t * 16, own);
         KVFFI_UNROLL
         for (int r = 0; r < R; ++r) {
           const Vec weights = Load(scores + r * kBlockTokens + t * 16);
@@ -268,7 +275,8 @@ struct RoundedWeights {
       for (int64_t t = 0; t < tiles; ++t) {
         KVFFI_UNROLL
         for (int r = 0; r < R; ++r) {
-          const Vec products = Load(scores + r * kBlockTokens + t * 16) * scales[half][t];
+          const Vec products =
+              Load(scores + r * kBlockTokens + t * 16) * Load(scales[half] + t * 16);
           StoreRounded(rounded[half][r] + t * 16, products, factors[half][r]);
         }
       }
@@ -288,7 +296,7 @@ template <Dtype kType, int R>
   static_assert(kBlockTokens * 255 * 32767 <= INT32_MAX);
   constexpr int64_t kPartBytes = CodeBytes(kType, 16);
   const int64_t dim = pass.rows.v_dim;
-  ValuePrefetcher<4> prefetcher(pass, kPartBytes, dim / 16);
+  ValuePrefetcher<(kParts == 1 ? 4 : 1)> prefetcher(pass, kPartBytes, dim / 16);
   const RoundedWeights<R> weights(pass, kType);
   for (int64_t half = 0, first = 0; first < dim; ++half) {
     const auto add = [&]<int W>(int64_t part) __attribute__((always_inline)) {
