@@ -110,9 +110,10 @@ def _imported(name: str, array: Array) -> tuple[Array, bool]:
 
 def readable(name: str, array: Array) -> Array:
     """`array` as an argument that is only read. Nothing is copied."""
+    if isinstance(array, tvm_ffi.Tensor):
+        return array._awaited() if isinstance(array, _streams.Result) else array
     if not isinstance(array, np.ndarray):
-        is_ours = isinstance(array, tvm_ffi.Tensor)
-        return _streams.awaited(array) if is_ours else _imported(name, array)[0]
+        return _imported(name, array)[0]
     if array.dtype.kind in "fiu" and array.flags.writeable and array.dtype.isnative:
         return array
     is_bfloat16 = array.dtype.name == "bfloat16"
@@ -128,10 +129,10 @@ def readable(name: str, array: Array) -> Array:
 
 def writable(name: str, array: Array) -> Array:
     """`array` as an argument that is written in place."""
+    if isinstance(array, tvm_ffi.Tensor):
+        return readable(name, array)
     if isinstance(array, np.ndarray):
         argument, read_only = readable(name, array), not array.flags.writeable
-    elif isinstance(array, tvm_ffi.Tensor):
-        return _streams.awaited(array)
     else:
         argument, read_only = _imported(name, array)
     if read_only:

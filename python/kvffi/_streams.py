@@ -80,12 +80,10 @@ class Result(tvm_ffi.Tensor):
         if make_wait := self.__dict__.get("_make_wait"):
             make_wait(stream)
 
-
-def awaited(tensor: tvm_ffi.Tensor) -> tvm_ffi.Tensor:
-    """An argument, which the caller's stream now waits for if it is a result of another."""
-    if isinstance(tensor, Result):
-        tensor._order_before(current_stream(tensor.device))
-    return tensor
+    def _awaited(self) -> Result:
+        """Itself as an argument, which the caller's stream now waits for."""
+        self._order_before(current_stream(self.device))
+        return self
 
 
 def just_written(tensor: Any) -> tvm_ffi.Tensor:

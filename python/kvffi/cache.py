@@ -349,8 +349,20 @@ class PagedKVCache(tvm_ffi.Object):
         Arrays are `[token, head, dim]` over the step's tokens, in the order of the batch. MLA takes
         no `v`. The default scale is `dim ** -0.5`.
         """
-        inputs = _layer(layer), readable("q", q), readable("k", k), _values(v), _scale(scale)
-        return result(_on_stream("kvffi.cache.attention", self, *inputs, _out(out)))
+        # Without the helpers that other methods use, since each would add 1% to a short decode.
+        return result(
+            _streams.call(
+                _ffi.get("kvffi.cache.attention"),
+                self,
+                self,
+                integer("layer", layer),
+                readable("q", q),
+                readable("k", k),
+                None if v is None else readable("v", v),
+                None if scale is None else _scale(scale),
+                None if out is None else writable("out", out),
+            )
+        )
 
     def commit(self, seq_ids: Integers, leaves: Integers) -> None:
         """Keeps the path to `leaves[i]` of each sequence's tree, or none of it for -1."""
