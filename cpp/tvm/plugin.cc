@@ -79,7 +79,6 @@ OptionMap Constants() {
           {"kMaxTokens", kMaxTokens},
           {"kMaxHeaderBytes", kMaxHeaderBytes},
           {"kLeastPromptStep", kLeastPromptStep},
-          {"kMostLinearRows", kMostLinearRows},
           {"kStatesLayer", kStatesLayer},
           {"rotated::kTokens", rotated::kTokens},
           {"rotated::kTailTokens", rotated::kTailTokens}};

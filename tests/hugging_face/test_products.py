@@ -103,6 +103,23 @@ def test_the_kernel_rounds_once_and_rows_do_not_depend_on_each_other(isa, dtype,
     assert products == {("kvffi", count) for count in range(1, 9)}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_many_rows_with_a_bias_are_rounded_once(isa, dtype, products, monkeypatch):
+    monkeypatch.setattr(_products, "_most_rows", lambda _: 1000)
+    torch.manual_seed(0)
+    rows, weight, bias = (torch.randn(shape).to(dtype) for shape in [(131, 80), (103, 80), 103])
+    exact = rows.double() @ weight.double().T + bias.double()
+    found = linear(rows, weight, bias).double()
+    torch.testing.assert_close(found, exact, atol=2e-5, rtol=torch.finfo(dtype).eps / 2)
+    assert products == {("kvffi", 131)}
+
+
+@pytest.mark.parametrize("is_fast", [False, True])
+def test_a_long_16_bit_pass_is_left_to_pytorch_only_where_that_is_fast(is_fast, monkeypatch):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: is_fast)
+    assert (_products._most_rows.__wrapped__(torch.bfloat16) < 512) == is_fast
+
+
 @pytest.mark.parametrize("count", [5, 70])
 def test_rows_and_weights_of_any_layout(count):
     rows, weight, bias = torch.randn(2, 48, count), torch.randn(7, 48), torch.randn(14)
@@ -113,6 +130,8 @@ def test_rows_and_weights_of_any_layout(count):
         (rows[0, :, 0].expand(3, -1), weight, bias[::2]),
         (rows[0].T, weight.T.contiguous().T, None),
         (rows[0].T, weight, bias[:1]),
+        (rows[0].T, weight, torch._neg_view(bias[:7])),
+        (rows[0].T, weight, misaligned[:7]),
         (rows[0].T[:, :40], weight[:, :40].contiguous(), None),
         (rows[0].T[:0], weight, None),
         (rows[0].T, weight[:0], None),

@@ -377,6 +377,7 @@ OTHERS = {
     "_linear": lambda w: (
         np.zeros((2, 16), np.float32),
         np.zeros((3, 16), np.float32),
+        np.zeros(3, np.float32),
         np.zeros((2, 3), np.float32),
     ),
     "_checksums": lambda w: ([Free(np.zeros(4, np.uint8))],),

@@ -143,7 +143,6 @@ KVFFI_INLINE constexpr int64_t DeltaScratchSize(int64_t k_dim) {
 }
 
 inline constexpr int64_t kLinearColumns = 48;
-inline constexpr int64_t kMostLinearRows = 64;
 
 // out = x @ weights.T, for up to kLinearColumns rows of the weights.
 struct LinearJob {

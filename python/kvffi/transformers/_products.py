@@ -2,12 +2,14 @@
 
 A decode step has few rows, and its time goes into reading the weights. kvffi's kernel does that at
 the memory's speed, which PyTorch's do not. For many float32 rows on AMD's processors, oneDNN is
-faster than MKL, to which PyTorch would give them.
+faster than MKL, to which PyTorch would give them. A 16-bit type that oneDNN cannot compute on the
+processor is several times as fast in kvffi's kernel, however many rows there are.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -22,10 +24,15 @@ _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @functools.cache
-def _most_rows(dtype: torch.dtype) -> int:
+def _most_rows(dtype: torch.dtype) -> float:
     """For kvffi's kernel, which computes in float32. 16-bit arithmetic overtakes it sooner."""
-    has_bfloat16 = any(on for name, on in torch.cpu.get_capabilities().items() if "bf16" in name)
-    return 8 if has_bfloat16 and dtype != torch.float32 else _native.constants()["kMostLinearRows"]
+    if dtype == torch.float32:
+        return 64
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    has_onednn = torch.backends.mkldnn.is_available()
+    if not (has_onednn and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()):
+        return math.inf
+    return 8 if any(on for own, on in torch.cpu.get_capabilities().items() if "bf16" in own) else 64
 
 
 @functools.cache
@@ -34,23 +41,32 @@ def _mkl_is_slow() -> bool:
     return is_amd and bool(torch.backends.mkldnn.is_available())
 
 
+def _is_dense(parameter: torch.Tensor) -> bool:
+    return (
+        type(parameter) in PLAIN_TENSORS
+        and parameter.layout == torch.strided
+        and parameter.is_cpu
+        and parameter.is_contiguous()
+        and parameter.data_ptr() % parameter.element_size() == 0
+        and not parameter.is_neg()
+    )
+
+
 def _is_plain(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
     """Both kernels check less than PyTorch does."""
     return (
         type(rows) in PLAIN_TENSORS
-        and type(weight) in PLAIN_TENSORS
+        and _is_dense(weight)
         and rows.dtype == weight.dtype
         and rows.dtype in _TYPES
-        and weight.layout == rows.layout == torch.strided
-        and weight.is_cpu
+        and rows.layout == torch.strided
         and weight.ndim == 2
-        and weight.is_contiguous()
-        and (weight.data_ptr() | rows.data_ptr()) % weight.element_size() == 0
-        and not (weight.is_neg() or rows.is_neg() or torch.is_autocast_enabled("cpu"))
+        and rows.data_ptr() % rows.element_size() == 0
+        and not (rows.is_neg() or torch.is_autocast_enabled("cpu"))
         and rows.numel() >= rows.shape[-1] == weight.shape[1] > 0
         and (
             bias is None
-            or (bias.dtype, bias.shape, bias.stride()) == (rows.dtype, weight.shape[:1], (1,))
+            or (_is_dense(bias) and (bias.dtype, bias.shape) == (rows.dtype, weight.shape[:1]))
         )
     )
 
@@ -58,15 +74,15 @@ def _is_plain(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | Non
 def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
     """As `torch.nn.functional.linear` on a CPU, without gradients."""
     if _is_plain(rows, weight, bias):
-        (width, depth), is_float32 = weight.shape, rows.dtype == torch.float32
+        width, depth = weight.shape
         count = rows.numel() // depth
-        # The bias is added afterwards, which would round a 16-bit result twice.
-        if count <= _most_rows(rows.dtype) and depth % 16 == 0 and (bias is None or is_float32):
+        if count <= _most_rows(rows.dtype) and depth % 16 == 0:
             out = rows.new_empty((*rows.shape[:-1], width))
             flat = rows.detach().contiguous().view(count, depth)
-            _native.linear(flat, weight.detach(), out.view(count, width))
-            return out if bias is None else out.add_(bias)
-        if is_float32 and _mkl_is_slow() and torch.backends.mkldnn.enabled:
+            added = None if bias is None else bias.detach()
+            _native.linear(flat, weight.detach(), added, out.view(count, width))
+            return out
+        if rows.dtype == torch.float32 and _mkl_is_slow() and torch.backends.mkldnn.enabled:
             return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return TORCH_LINEAR(rows, weight, bias)
 
