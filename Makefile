@@ -7,7 +7,6 @@ CXX_FILES = $(shell find cpp tests benchmarks examples -name '*.h' -o -name '*.c
 PYTEST := -m pytest --numprocesses $(JOBS) --dist worksteal
 # All but the tests that run other programs: compilers, emulators, workers.
 SANITIZE_ARGS ?= -m "not slow" $(addprefix --ignore=tests/,cuda disco kernels)
-THREAD_TESTS := tests/cache tests/hand_off tests/stress
 TORCH_TESTS := tests/hugging_face tests/llm/test_files.py tests/test_arrays.py tests/test_examples.py \
 	tests/test_docs.py tests/compatibility/test_releases.py -k "torch or hugging_face"
 # Each test process has a core. A second thread of PyTorch would spin on another's.
@@ -51,7 +50,7 @@ compile = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DPython_EXECUTA
 # PyTorch stays out of .venv, because tvm_ffi imports it wherever it finds it, which is slow.
 .venv-torch/.ready: pyproject.toml
 	$(call create,$(@D))
-	$(call install,$(@D),llm$(comma)valkey$(comma)transformers$(comma)serve,--group test torch==2.13.0 peft)
+	$(call install,$(@D),llm$(comma)valkey$(comma)serve,--group test torch==2.13.0 peft)
 	touch $@
 
 .venv-oldest/.ready: pyproject.toml
@@ -71,7 +70,7 @@ compile = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DPython_EXECUTA
 
 .venv-bench/.ready: pyproject.toml
 	$(call create,$(@D))
-	$(call install,$(@D),bench$(comma)llm$(comma)valkey$(comma)transformers$(comma)serve)
+	$(call install,$(@D),bench$(comma)llm$(comma)valkey$(comma)disco$(comma)serve)
 	$(@D)/bin/python -m pip install --quiet --no-deps zentorch==2.13.0.2 deprecated wrapt
 	touch $@
 
@@ -141,7 +140,7 @@ sanitize-memory: build
 
 sanitize-threads: build
 	$(call sanitized,thread,thread,-DKVFFI_QUICK=ON)
-	$(call under,thread,libtsan.so) -m threads $(THREAD_TESTS)
+	$(call under,thread,libtsan.so) -m threads
 
 # Needs clang and its libFuzzer.
 fuzz: build

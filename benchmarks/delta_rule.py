@@ -1,9 +1,7 @@
 """The fused gated delta rule against the two functions that transformers runs on a CPU.
 
 It gives the time for one layer of Qwen3.5. A step runs several, as the model does, so that their
-states do not all stay in the processor's cache. It needs PyTorch:
-
-    .venv-torch/bin/python benchmarks/delta_rule.py
+states do not all stay in the processor's cache. It needs PyTorch.
 """
 
 from __future__ import annotations

@@ -19,7 +19,7 @@ from pathlib import Path
 from kvffi import _ffi
 
 ROOT = Path(__file__).parents[1]
-MOST_BYTES = 64 << 20
+MOST_BYTES = 64 << 20  # so that it is quick to upload to a rented machine
 # In the versions that are installed here, and so have been tested.
 PACKAGES = ["apache-tvm-ffi", "ml_dtypes", "numpy", "pytest", "pytest-timeout", "transformers"]
 MAIN = '''"""Runs the report in a folder, since libraries cannot be loaded from an archive."""

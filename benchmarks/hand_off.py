@@ -1,4 +1,7 @@
-"""The request cache at two sizes, and what a hand-off adds to the time to the first token."""
+"""The request cache at two sizes, and what a hand-off adds to the time to the first token.
+
+It needs the extras `llm` and `valkey`, and a `valkey-server` or `redis-server` to start.
+"""
 
 from __future__ import annotations
 

@@ -26,6 +26,7 @@ import kvffi  # noqa: E402
 MODEL, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32
 FORWARD = inspect.signature(transformers.LlamaModel.forward)
 CACHE = "cache" if "cache" in FORWARD.parameters else "past_key_values"  # it was renamed
+STORY = "".join(f"On day {n}, the keeper counted {n * 37 % 101} ships. " for n in range(400))
 
 
 class Clock:
@@ -74,22 +75,25 @@ def decode(plain: Any, ours: Any, ids: torch.Tensor, rounds: int) -> dict[str, f
     return {name: statistics.median(own) for name, own in times.items()}
 
 
+def both_models() -> tuple[Any, Any]:
+    """The plain model, and a copy to attach that shares its memory."""
+    transformers.logging.set_verbosity_error()
+    plain = transformers.AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype=torch.float32, attn_implementation="sdpa"
+    )
+    ours = copy.deepcopy(plain)
+    ours.load_state_dict(plain.state_dict(), assign=True)
+    return plain, ours
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     rounds, others = parser.parse_args().rounds, timing.Disturbance()
-    transformers.logging.set_verbosity_error()
-    plain = transformers.AutoModelForCausalLM.from_pretrained(
-        MODEL, dtype=torch.float32, attn_implementation="sdpa"
-    )
-    tokenizer, ours = transformers.AutoTokenizer.from_pretrained(MODEL), copy.deepcopy(plain)
-    ours.load_state_dict(plain.state_dict(), assign=True)  # the same memory
+    tokenizer, (plain, ours) = transformers.AutoTokenizer.from_pretrained(MODEL), both_models()
     attached = kvffi.transformers.attach(ours)
-    story = "".join(
-        f"On day {day}, the keeper counted {day * 37 % 101} ships. " for day in range(400)
-    )
-    document = tokenizer(story, return_tensors="pt").input_ids[:, :4096]
+    document = tokenizer(STORY, return_tensors="pt").input_ids[:, :4096]
     rows = []
     for length, target in [(128, 1.0), (4096, 2.0)]:
         times = decode(plain, ours, document[:, :length], rounds)

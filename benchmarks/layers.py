@@ -22,9 +22,10 @@ import tvm_ffi  # noqa: E402
 
 import kvffi  # noqa: E402
 from kvffi import Layer  # noqa: E402
-from synthetic import memory  # noqa: E402
+from synthetic import SHAPE_A, memory  # noqa: E402
 
-HEADS, KV_HEADS, SIZE, WINDOW, CONTEXT = 32, 8, 128, 1024, 32768
+HEADS, KV_HEADS, SIZE = SHAPE_A.values()
+WINDOW, CONTEXT = 1024, 32768
 
 
 def make(

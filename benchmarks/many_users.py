@@ -11,7 +11,6 @@ import timing
 timing.use_threads(len(timing.CORES))
 
 import argparse  # noqa: E402
-import copy  # noqa: E402
 import statistics  # noqa: E402
 import sys  # noqa: E402
 import time  # noqa: E402
@@ -23,13 +22,11 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 
 import kvffi  # noqa: E402
+from hugging_face import CACHE, MODEL, STORY, both_models  # noqa: E402
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 USERS, TURNS = 16, 4
 QUESTION_TOKENS, SYSTEM_TOKENS, ANSWER_TOKENS = 16, 2000, 32
 OPTIONS = {"max_new_tokens": ANSWER_TOKENS, "do_sample": False, "eos_token_id": -1}
-FORWARD = transformers.LlamaModel.forward
-CACHE = "cache" if "cache" in FORWARD.__annotations__ else "past_key_values"  # it was renamed
 
 Tokens = list[int]
 
@@ -114,16 +111,12 @@ def race(
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=["answers", "chats"])
     arguments, others = parser.parse_args(), timing.Disturbance()
-    transformers.logging.set_verbosity_error()
-    plain = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    tokenizer, ours = transformers.AutoTokenizer.from_pretrained(MODEL), copy.deepcopy(plain)
-    ours.load_state_dict(plain.state_dict(), assign=True)  # the same memory
+    tokenizer, (plain, ours) = transformers.AutoTokenizer.from_pretrained(MODEL), both_models()
     attached = kvffi.transformers.attach(ours)
-    story = "".join(f"On day {n}, the keeper counted {n * 37 % 101} ships. " for n in range(400))
-    system = tokenizer.encode(story)[:SYSTEM_TOKENS]
+    system = tokenizer.encode(STORY)[:SYSTEM_TOKENS]
     asked = "{} asks: what did the keeper count on day {}, and what did he do after that?"
     questions = [
         [tokenizer.encode(asked.format(user, turn))[:QUESTION_TOKENS] for turn in range(TURNS)]

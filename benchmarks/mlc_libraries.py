@@ -1,4 +1,4 @@
-"""What the benchmarks of MLC-LLM's speed and accuracy share: a text, and compiled models."""
+"""What the benchmarks of MLC-LLM share: a text, and compiled models."""
 
 from __future__ import annotations
 

@@ -11,7 +11,6 @@ import json
 import random
 from collections.abc import Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import timing
@@ -25,7 +24,7 @@ import kvffi  # noqa: E402
 from contest import ours, plan  # noqa: E402
 from contest.problem import Problem  # noqa: E402
 from kvffi.transformers._products import with_fast_products  # noqa: E402
-from workload import MEDIUM, SMALL, require  # noqa: E402
+from workload import MEDIUM, SMALL, language_reference, require  # noqa: E402
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 MODELS = {"135M": SMALL, "360M": MEDIUM}
@@ -128,10 +127,7 @@ class Reader:
 
 
 def texts() -> dict[str, str]:
-    names = ["objects", "execmodel", "types", "specialnames"]
-    paragraphs = "\n\n".join(topics[name] for name in names).split("\n\n")
-    prose = "\n\n".join(" ".join(part.split()) for part in paragraphs)
-    return {"prose": prose, "code": inspect.getsource(random)}
+    return {"prose": language_reference("specialnames"), "code": inspect.getsource(random)}
 
 
 def divergences(reader: Reader, text: str) -> Iterator[tuple[str, str, list[float]]]:

@@ -30,7 +30,7 @@ from kvffi.llm.model import Model  # noqa: E402
 from kvffi.prefixes._chain import Chain  # noqa: E402
 
 # Layers, query heads, KV heads and head size.
-SHAPES = {"SmolLM2-135M": (30, 9, 3, 64), "Llama-3-8B": (32, 32, 8, 128)}
+SHAPES = {"SmolLM2-135M": tuple(workload.SMALL_SHAPE.values()), "Llama-3-8B": (32, 32, 8, 128)}
 SPAWN = multiprocessing.get_context("spawn")
 
 Answer = tuple[list[int], Report]
@@ -72,7 +72,7 @@ def read_rates(shape: tuple[int, ...], size: int, url: str, folder: str) -> dict
 
     def restore(prefixes: kvffi.PrefixStore) -> None:
         cache.clear()
-        workload.require(prefixes.add_sequence(0, tokens=prompt) == count, "a chunk was missed")
+        workload.require(prefixes.add_sequence(0, tokens=prompt) == count, "an entry was missed")
 
     def receive() -> None:
         connection.send(b"?")

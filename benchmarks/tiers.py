@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import timing
 
@@ -96,10 +97,12 @@ def chats(name: str, count: int, length: int, turns: int) -> None:
     print(f"\nAll gave the same answer in {same} of {count * turns} turns.")
 
 
-def reachable(count: int = 16, length: int = 1024) -> None:
+def reachable() -> None:
+    count, length, sizes = 16, 1024, dict[str, Any](workload.SMALL_SHAPE)
     limit = count * length * TOKEN_BYTES // 2
-    sizes = {"num_layers": 30, "num_qo_heads": 9, "num_kv_heads": 3, "head_dim": 64}
-    rows = np.ones((2, 30, length, 3, 64), np.float16)
+    rows = np.ones(
+        (2, sizes["num_layers"], length, sizes["num_kv_heads"], sizes["head_dim"]), np.float16
+    )
     print(f"\nA store of {limit >> 20} MiB, half the working set (target: 80% but for a server)\n")
     print("| Store | Reachable, as a share of the limit |\n|---|---|")
     with empty_stores(limit) as stores:

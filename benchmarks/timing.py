@@ -31,10 +31,10 @@ def processor() -> str:
     return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
 
 
-def settle(patience: float = 1.0) -> None:
+def settle() -> None:
     """Waits for the last contender's threads to stop spinning, and undoes its pinning."""
     os.sched_setaffinity(0, CORES)
-    nap, deadline = 0.01, time.perf_counter() + patience
+    nap, deadline = 0.01, time.perf_counter() + 1
     while time.perf_counter() < deadline:
         before = time.process_time()
         time.sleep(nap)

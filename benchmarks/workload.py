@@ -11,14 +11,19 @@ from kvffi.llm.model import Model
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL_SHAPE = {"num_layers": 30, "num_qo_heads": 9, "num_kv_heads": 3, "head_dim": 64}
+
+
+def language_reference(*more_topics: str) -> str:
+    """Some of the one that comes with Python, with a line for each paragraph."""
+    names = "objects", "execmodel", "types", *more_topics
+    paragraphs = "\n\n".join(topics[name] for name in names).split("\n\n")
+    return "\n\n".join(" ".join(part.split()) for part in paragraphs)
 
 
 def prose(model: Model, count: int) -> list[int]:
-    """Tokens of the language reference that comes with Python."""
-    paragraphs = "\n\n".join(topics[name] for name in ("objects", "execmodel", "types")).split(
-        "\n\n"
-    )
-    tokens = model.chat.encode("\n\n".join(" ".join(part.split()) for part in paragraphs))
+    """Tokens of that text."""
+    tokens = model.chat.encode(language_reference())
     if len(tokens) < count:
         raise SystemExit(f"this Python's reference has only {len(tokens)} tokens")
     return tokens[:count]

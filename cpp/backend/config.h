@@ -112,7 +112,7 @@ struct CacheConfig {
   bool latent() const { return shape(0).latent(); }  // all layers are MLA layers, or none is
   // If not, a tile can have several sequences' tokens. Kernels load whole tiles, so no thread may
   // then work on a sequence without the cache's lock.
-  bool HasWholeTilePages() const { return page_size % kTileTokens == 0; }
+  bool HasWholeTilePages() const { return IsWholeTiles(page_size); }
   bool FreesPages() const { return groups.back().frees_pages(); }
   int64_t BytesPerToken() const;                // anchors included
   int64_t UnquantizedBytesPerSequence() const;  // at most, between steps, without spares

@@ -67,14 +67,15 @@ class Lease {
   }
   // Where a snapshot of tokens [begin, end) starts in this layer, which may have freed some.
   int64_t FirstToSave(int64_t layer, int64_t begin, int64_t end) const {
-    const SequenceHoldings holdings(*seq_, config().page_size);
-    return LastPart(holdings, config().places[layer].group, begin, end, config().record_tokens)
+    return LastPart(SequenceHoldings(*seq_), config().places[layer].group, begin, end,
+                    config().record_tokens)
         .begin;
   }
-  // Whether the layer may be given its tokens only from `first` on, since it frees earlier ones.
-  bool MaySkipTo(int64_t layer, int64_t first) const {
-    return config().layers[layer].frees && seq_->window.size == 0 &&
-           first % config().record_tokens == 0;
+  // Where the layer starts if it is given its tokens only from `first` on, or nothing unless it
+  // frees earlier ones. A float cache may have begun it inside one of this cache's records.
+  std::optional<int64_t> StartAfterSkip(int64_t layer, int64_t first) const {
+    if (!config().layers[layer].frees || !seq_->may_free()) return std::nullopt;
+    return RoundUp(first, config().record_tokens);
   }
   // Of the tokens that are being added: the first that the layer is to be given.
   int64_t first_wanted(int64_t layer) const {
@@ -102,6 +103,8 @@ class Lease {
   // Called last. Cuts the sequence to the last set's length, or raises if that needs freed pages.
   void KeepStates();
 
+  // For kFill: the tokens before `first` are not wanted.
+  void SkipTo(int64_t first) { firsts_.assign(config().groups.size(), first); }
   // For kFill, once the tokens have been written.
   void MarkFilled(int64_t layer);
   void MarkArrival(Arrival arrival);

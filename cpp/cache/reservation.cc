@@ -16,7 +16,7 @@ void CheckSameHead(const CachedSequence& seq, Ints sent) {
 
 }  // namespace
 
-void CacheState::ReserveTokens(SeqId id, int64_t count, bool whole_tile) {
+void CacheState::ReserveTokens(SeqId id, int64_t count, bool whole_record) {
   CheckRange("the number of tokens", count, 0, kMaxTokens);
   std::vector<bool> all_layers(config.num_layers, true);
   CacheLock lock = Lock();
@@ -30,7 +30,7 @@ void CacheState::ReserveTokens(SeqId id, int64_t count, bool whole_tile) {
   const std::vector<int64_t> firsts = FirstsFor(seq, std::min(kMaxTokens, seq.length + count));
   Growth growth = {.seq = &seq, .count = count, .old_length = seq.length, .firsts = firsts};
   if (count > 0) {
-    growth.overwrite = whole_tile ? seq.length % config.alignment : 0;
+    growth.overwrite = whole_record ? seq.length % config.alignment : 0;
     growth.arrival = Arrival::kRecordsAndTail;  // until less arrives; see Lease::MarkArrival
     paging_.Grow({&growth, 1});
     paging_.Confirm(growth);

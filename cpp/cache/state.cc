@@ -133,9 +133,9 @@ void CacheState::CheckPagesFor(SeqId id, const Sequence& seq, int64_t length,
 std::vector<int64_t> CacheState::FirstsFor(const Sequence& seq, int64_t length, int64_t page_size,
                                            const Spans& spans) const {
   std::vector<int64_t> firsts(paging_.num_groups());
-  for (int32_t group = 0; seq.window.size == 0 && group < paging_.num_groups(); ++group) {
+  for (int32_t group = 0; group < paging_.num_groups(); ++group) {
     firsts[group] =
-        paging_.policies()[group]->FirstKept(std::min(length, seq.pinned_length), page_size, spans);
+        paging_.policies()[group]->FirstKept(seq.FreeingLength(length), page_size, spans);
   }
   return firsts;
 }

@@ -25,7 +25,7 @@ struct SentState {
   int64_t exact_length = kNoLimit;     // as in Sequence
   std::vector<float> importance = {};  // of the whole sequence, or empty
   // Empty, or for each layer the first token that was sent. Only a window layer may skip any.
-  Ints firsts = {};
+  std::vector<int64_t> firsts = {};
   Ints ids = {};  // from token 0 on, as far as it knows them
 };
 
@@ -42,8 +42,8 @@ class CacheState {
   // reservation.cc: tokens that come from elsewhere over several calls, each under a lease for
   // kFill. Until they are finished, the sequence can only be filled or removed.
   //
-  // With `whole_tile`, a quantized tile that the sequence has begun is reserved from its start.
-  void ReserveTokens(SeqId id, int64_t count, bool whole_tile = false);
+  // With `whole_record`, a quantized record that the sequence has begun is reserved from its start.
+  void ReserveTokens(SeqId id, int64_t count, bool whole_record = false);
   // Raises unless every layer is marked as filled. A hand-off keeps that count itself, and gives
   // its `listener` instead. Raises ValueError if the earlier tokens are not the sender's.
   void FinishReservation(SeqId id, const SequenceListener* listener = nullptr, SentState sent = {});

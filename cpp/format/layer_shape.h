@@ -20,9 +20,7 @@ struct LayerShape {
   bool operator==(const LayerShape&) const = default;
   bool latent() const { return latent_dim > 0; }
   bool quantized() const { return storage.quantized(); }
-  int64_t record_tokens() const {
-    return std::max(Describe(storage.k).record_tokens, Describe(storage.v).record_tokens);
-  }
+  int64_t record_tokens() const { return storage.record_tokens(); }
   int64_t v_dim() const { return latent() ? latent_dim : v_head_dim > 0 ? v_head_dim : head_dim; }
   int64_t dim(Side side) const { return side == Side::kKey ? head_dim : v_dim(); }
   int64_t gqa_ratio() const { return num_qo_heads / num_kv_heads; }

@@ -22,6 +22,14 @@ inline constexpr int64_t kMostChannels = 256;  // and a multiple of 16
 // its last full record, the *tail*, until this many tokens follow it.
 inline constexpr int64_t kTailTokens = 32;
 
+// Paging and hand-off tell rotated records by their length.
+static_assert([] {
+  for (uint8_t row = 0; Describe(Dtype{row}).name != nullptr; ++row) {
+    if (IsRotated(Dtype{row}) != (Describe(Dtype{row}).record_tokens == kTokens)) return false;
+  }
+  return true;
+}());
+
 // A code's highest bit is its sign, and the others number its magnitude. These are Lloyd and Max's
 // levels for a normal distribution, in 7 bits so that two products with bytes add up in 16.
 KVFFI_INLINE constexpr int Level(int bits, int code) {

@@ -104,6 +104,9 @@ struct Tile {
   int end;
 };
 
+// Whether pages of this size share no tile.
+constexpr bool IsWholeTiles(int64_t page_size) { return page_size % kTileTokens == 0; }
+
 struct TileFormat {
   Dtype k;
   Dtype v;
@@ -111,7 +114,8 @@ struct TileFormat {
   bool operator==(const TileFormat&) const = default;
   KVFFI_INLINE Dtype of(Side side) const { return side == Side::kKey ? k : v; }
   KVFFI_INLINE bool quantized() const { return IsQuantized(k) || IsQuantized(v); }
-  KVFFI_INLINE bool rotated() const { return IsRotated(k); }  // both are, or neither
+  KVFFI_INLINE bool rotated() const { return IsRotated(k); }           // both are, or neither
+  int64_t record_tokens() const { return Describe(k).record_tokens; }  // and so the values' too
 };
 
 }  // namespace kvffi

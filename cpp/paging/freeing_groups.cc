@@ -81,10 +81,8 @@ void Paging::FreeBefore(Sequence& seq, int32_t group, int64_t first, int64_t wri
 }
 
 void Paging::FreeBehind(Sequence& seq) {
-  // As a sliding sequence drops tokens, its first ones come back into the layers' windows.
-  if (seq.window.size > 0) return;
+  const int64_t length = seq.FreeingLength(seq.length);
   for (int32_t group = num_full_groups_; group < num_groups(); ++group) {
-    const int64_t length = std::min(seq.length, seq.pinned_length);
     FreeBefore(seq, group, FirstKept(seq, group, length), length);
     if (pool(group).num_idle() * page_size_ > kMostIdleTokens + page_size_) DiscardIdle(group);
   }

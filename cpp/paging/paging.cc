@@ -225,7 +225,7 @@ void Paging::Extend(const Growth& growth, int32_t group) {
 PageId Paging::CopyPage(int32_t group, PageId source, int64_t tokens, const Tail& tail) {
   const PageId target = TakePage(group);
   TileStates& tiles = groups_[group].tiles;
-  const bool tile_aligned = page_size_ % kTileTokens == 0;  // as quantized pages always are
+  const bool tile_aligned = IsWholeTiles(page_size_);  // as quantized pages always are
   for (int64_t i = 0; i < tokens; i += tile_aligned ? kTileTokens : 1) {
     const int64_t from = source * page_size_ + i;
     const int64_t to = target * page_size_ + i;

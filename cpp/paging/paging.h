@@ -19,7 +19,7 @@
 namespace kvffi {
 
 struct PagingConfig {
-  // Layers of one shape share a pool, and a sequence has a list of pages in each.
+  // Layers of one shape and policy share a pool, and a sequence has a list of pages in each.
   struct Group {
     int64_t num_pages;
     bool quantized;
@@ -75,17 +75,17 @@ class Paging {
   PageTable TableOf(const Sequence& seq, int32_t group) const;
   // Whether the sequence can be forked at this length, be cut to it, and go on from it.
   bool CanResumeAt(const Sequence& seq, int64_t length) const {
-    return kvffi::CanResumeAt(policies_, SequenceHoldings(seq, page_size_), length);
+    return kvffi::CanResumeAt(policies_, SequenceHoldings(seq), length);
   }
 
   // The longest such length, up to `length`.
   int64_t LongestResumable(const Sequence& seq, int64_t length) const {
-    return kvffi::LongestResumable(policies_, SequenceHoldings(seq, page_size_), length);
+    return kvffi::LongestResumable(policies_, SequenceHoldings(seq), length);
   }
   // As CanResumeAt, for a caller who has the recurrent states.
   bool HasPagesFor(const Sequence& seq, int64_t length) const {
-    return kvffi::CanResumeAt(std::span(policies_).first(groups_.size()),
-                              SequenceHoldings(seq, page_size_), length);
+    return kvffi::CanResumeAt(std::span(policies_).first(groups_.size()), SequenceHoldings(seq),
+                              length);
   }
 
   // These three make a sequence, which must be released in the end. They may run out of memory.

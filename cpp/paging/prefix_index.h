@@ -1,7 +1,8 @@
 // Finds full pages by the tokens that lead up to and fill them.
 //
 // An entry stands for one page's worth of tokens after those of its parent, and has a page in each
-// layer group. When several sequences computed those tokens apart, it has each one's: its *twins*.
+// full group, and perhaps in the others. When several sequences computed those tokens apart, it has
+// each one's: its *twins*.
 //
 // A page that ends inside a bidirectional span depends on later tokens too. So a *run* of entries,
 // from the first such page to the next that ends outside, is found and inserted only as a whole.

@@ -165,6 +165,12 @@ struct Sequence {
   int64_t num_publishable() const {
     return std::min(exact_length, window.dropped > 0 ? window.sinks : committed());
   }
+  // As a sliding sequence drops tokens, its first ones come back into the layers' windows.
+  bool may_free() const { return window.size == 0; }
+  // The length that its groups free pages for, once it has `reached` tokens.
+  int64_t FreeingLength(int64_t reached) const {
+    return may_free() ? std::min(reached, pinned_length) : 0;
+  }
   int64_t committed() const { return length - tree.size(); }
   int64_t end_offset() const { return length + window.gap; }
   // Tokens that the window will drop at the next Paging::SealAndSlide.
@@ -175,17 +181,11 @@ struct Sequence {
 
 class SequenceHoldings final : public Holdings {
  public:
-  SequenceHoldings(const Sequence& seq, int64_t page_size) : seq_(seq), page_size_(page_size) {}
+  explicit SequenceHoldings(const Sequence& seq) : seq_(seq) {}
 
   // If `end` lies among freed tokens, the result exceeds it, which forbids any cut there.
-  int64_t HeldFrom(int32_t group, int64_t floor, int64_t end) const override {
-    const PageList& list = seq_.groups[group];
-    int64_t held = list.first;
-    for (int64_t place = CeilDiv(std::min(end, held), page_size_);
-         place * page_size_ > floor && list.HasWholePage(place - 1, page_size_);) {
-      held = --place * page_size_;
-    }
-    return std::max(floor, held);
+  int64_t HeldFrom(int32_t group, int64_t floor, int64_t /*end*/) const override {
+    return std::max(floor, seq_.groups[group].first);
   }
   // A length past the end counts as having states, since a later step can end there.
   int64_t LastStates(int32_t /*group*/, int64_t length) const override {
@@ -194,7 +194,6 @@ class SequenceHoldings final : public Holdings {
 
  private:
   const Sequence& seq_;
-  int64_t page_size_;
 };
 
 }  // namespace kvffi

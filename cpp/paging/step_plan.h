@@ -14,7 +14,8 @@ struct SequencePlan {
   std::optional<TreeMask> tree;
   bool has_window;
   // The new tokens with an index in [whole_begin, whole_end) fill tiles by themselves, which a
-  // quantized group seals as they are appended. The step numbers such tiles through the batch.
+  // quantized group may seal as they are appended (see Growth). The step numbers such tiles through
+  // the batch.
   int64_t whole_begin;
   int64_t whole_end;
   int64_t first_whole_tile;

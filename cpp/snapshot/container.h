@@ -36,8 +36,6 @@ struct TensorEntry {
   std::vector<int64_t> shape;
   int64_t offset;  // within the data
   int64_t bytes;
-
-  bool operator==(const TensorEntry&) const = default;
 };
 
 struct Manifest {

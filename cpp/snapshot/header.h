@@ -48,7 +48,7 @@ struct SnapshotHeader {
   std::vector<int64_t> state_lengths = {};  // of its sets of recurrent states, ascending
   bool by_layer = false;  // whether each has a section; ToManifest and Read set this
 
-  int64_t record_tokens() const { return Describe(storage.k).record_tokens; }
+  int64_t record_tokens() const { return storage.record_tokens(); }
   Arrival arrival() const {
     return has_tail              ? Arrival::kRecordsAndTail
            : storage.quantized() ? Arrival::kRecords

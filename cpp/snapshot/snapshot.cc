@@ -33,9 +33,11 @@ std::vector<int64_t> FirstsOf(const Lease& lease, std::span<const OpenSnapshot> 
   for (int64_t layer = 0; layer < config.num_layers; ++layer) {
     int64_t& first = firsts[layer];
     for (const OpenSnapshot& piece : pieces) first = std::min(first, piece.header.first(layer));
-    // A float snapshot may have begun a layer inside one of this cache's records.
-    if (first > header.begin) first = std::min(header.end, RoundUp(first, config.record_tokens));
-    if (first == header.begin || lease.MaySkipTo(layer, first)) continue;
+    if (first == header.begin) continue;
+    if (const auto start = lease.StartAfterSkip(layer, first); start && *start <= header.end) {
+      first = *start;
+      continue;
+    }
     reader->Refuse(
         "does not fit this cache: layer ", layer, " lacks its tokens before ", first,
         ", which this cache keeps; give that layer its window in `layers`, or use free_windows");
@@ -304,7 +306,8 @@ void Load(CacheState& cache, SeqId id, SnapshotReader& reader) {
   const OpenSnapshot snapshot = {&reader, SnapshotHeader::Read(reader, identity)};
   for (int64_t layer = 0; layer < lease.config().num_layers; ++layer) {
     const int64_t first = snapshot.header.first(layer);
-    if (first <= snapshot.header.begin || identity.HasEnough(layer, first, snapshot.header.end))
+    if (first <= snapshot.header.begin) continue;
+    if (identity.ReachOf(layer).limited() && identity.HasEnough(layer, first, snapshot.header.end))
       continue;
     reader.Refuse("lacks tokens that layer ", layer, " needs, as a store's entry does");
   }

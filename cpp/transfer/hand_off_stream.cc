@@ -103,7 +103,7 @@ ffi::Array<ffi::Any> OpenSender(Cache cache, ffi::AnyView sequence, Callback cal
   if (begin < end) state.CheckCut(stream->id, seq, end, "go back to");
   departures.Detach(seq);
   const std::vector<int64_t> kept = state.FirstsFor(seq, end);
-  const SequenceHoldings holdings(seq, state.config.page_size);
+  const SequenceHoldings holdings(seq);
   std::vector<int64_t> firsts;
   firsts.reserve(state.config.num_layers);
   for (const auto [group, index] : state.config.places) {
@@ -120,9 +120,9 @@ ffi::Array<ffi::Any> OpenSender(Cache cache, ffi::AnyView sequence, Callback cal
 
 // Opens a stream whose parts are to fill `count` new tokens; see CacheState::ReserveTokens.
 Ref<HandOffStream> OpenReceiver(Cache cache, ffi::AnyView sequence, Callback callback,
-                                int64_t count, bool whole_tile) {
+                                int64_t count, bool whole_record) {
   auto stream = MakeRef<HandOffStream>(cache, sequence, std::move(callback));
-  cache->state().ReserveTokens(stream->id, count, whole_tile);
+  cache->state().ReserveTokens(stream->id, count, whole_record);
   Departures departures;
   CacheLock lock = cache->state().Lock();
   CachedSequence& seq = cache->state().Await(lock, stream->id);
@@ -219,12 +219,14 @@ ffi::Shape FillPart(Stream stream, ffi::TensorView data, Text name) {
     return index == edge ||
            (index % lease.config().record_tokens == 0 && first < index && index < last);
   };
-  if (!fits(header.begin, first) || !fits(header.end, last) ||
-      (header.has_tail && header.end != last)) {
+  int64_t begin = header.begin;
+  if (begin > first) begin = lease.StartAfterSkip(header.layer_begin, begin).value_or(begin);
+  if (!fits(begin, first) || !fits(header.end, last) || (header.has_tail && header.end != last)) {
     reader.Refuse("holds tokens ", header.begin, " to ", header.end, " of layer ",
                   header.layer_begin, ", but ", first, " to ", last, " are awaited");
   }
   ffi::Shape result = {header.layer_begin, header.begin, header.end, header.exact_length};
+  lease.SkipTo(begin);
   ReadTensors(lease, header, reader);
   // Only a last part says whether there is a tail.
   if (header.end == last || !header.storage.quantized()) lease.MarkArrival(header.arrival());
@@ -245,18 +247,23 @@ ffi::Array<ffi::Any> DescribeSent(Stream stream, int64_t begin, int64_t end) {
 }
 
 // A layer may have been sent from a later token than was reserved, if it does not need more.
-void CheckFirsts(const Lease& lease, Ints firsts) {
+// Returns where each layer then starts.
+std::vector<int64_t> CheckFirsts(const Lease& lease, Ints firsts) {
   const CachedSequence& seq = lease.sequence();
   if (!firsts.empty() && std::ssize(firsts) != lease.config().num_layers) {
     Fail(Error::kSnapshot, "the transfer is damaged: it has ", firsts.size(), " layers");
   }
+  std::vector<int64_t> starts(firsts.begin(), firsts.end());
   for (int64_t layer = 0; layer < std::ssize(firsts); ++layer) {
-    const bool has_enough = lease.identity().HasEnough(layer, firsts[layer], seq.length);
-    if (firsts[layer] <= seq.reserved_from || (has_enough && lease.MaySkipTo(layer, firsts[layer])))
-      continue;
-    Fail(Error::kSnapshot, "the transfer does not fit this cache: layer ", layer,
-         " lacks its tokens before ", firsts[layer], ", which this cache keeps");
+    if (firsts[layer] <= seq.reserved_from) continue;
+    const auto start = lease.StartAfterSkip(layer, std::min(firsts[layer], kMaxTokens));
+    if (!start || !lease.identity().HasEnough(layer, *start, seq.length) || *start > seq.length) {
+      Fail(Error::kSnapshot, "the transfer does not fit this cache: layer ", layer,
+           " lacks its tokens before ", firsts[layer], ", which this cache keeps");
+    }
+    starts[layer] = *start;
   }
+  return starts;
 }
 
 Ints IntsIn(const TensorArg& tensor) {
@@ -270,13 +277,12 @@ Ints IntsIn(const TensorArg& tensor) {
 void Finish(Stream stream, int64_t exact_length, MaybeTensor importance, const ffi::Shape& firsts,
             MaybeTensor ids, MaybeTensor spans) {
   const PagedKVCache cache = stream->listener->cache();
-  SentState sent = {.exact_length = CheckRange("exact_length", exact_length, 0, kNoLimit),
-                    .firsts = AsInts(firsts)};
+  SentState sent = {.exact_length = CheckRange("exact_length", exact_length, 0, kNoLimit)};
   if (const auto given = OptionalArg("ids", ids)) sent.ids = IntsIn(*given);
   {
     Lease lease(cache->state(), stream->id, Lease::kFill, stream->listener.get());
     const CachedSequence& seq = lease.sequence();
-    CheckFirsts(lease, sent.firsts);
+    sent.firsts = CheckFirsts(lease, AsInts(firsts));
     if (const auto given = OptionalArg("importance", importance)) {
       sent.importance = ParseImportance(cache->config(), *given, seq.length);
     }

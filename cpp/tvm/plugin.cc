@@ -79,6 +79,7 @@ OptionMap Constants() {
           {"kMaxTokens", kMaxTokens},
           {"kMaxHeaderBytes", kMaxHeaderBytes},
           {"kLeastPromptStep", kLeastPromptStep},
+          {"kNoLimit", kNoLimit},
           {"kStatesLayer", kStatesLayer},
           {"rotated::kTokens", rotated::kTokens},
           {"rotated::kTailTokens", rotated::kTailTokens}};

@@ -27,12 +27,16 @@ class SequenceFacts(NamedTuple):
     dropped: int  # by the window
     in_step: bool
     alignment: int  # a snapshot of a range must start at a multiple of this
-    parts: list[Part]  # the whole store entries that it has in the groups that free pages
+    parts: list[Part]  # the whole store entries that it has of its windows and recurrent states
     spans: list[tuple[int, int]]  # bidirectional ones; one that is unfinished ends past the length
 
     @property
     def seen(self) -> int:
         return self.length + self.dropped
+
+    def aligned(self, index: int) -> int:
+        """Where a range that is to have this token starts."""
+        return index - index % self.alignment
 
 
 def as_spans(edges: Sequence[int]) -> list[tuple[int, int]]:

@@ -1,5 +1,8 @@
+import json
+
 import numpy as np
 import pytest
+import tvm_ffi
 
 import kvffi
 from reference import (
@@ -255,3 +258,28 @@ def test_an_undone_step_leaves_the_last_choice(rng):
         raise InterruptedError
     np.testing.assert_array_equal(chosen(cache), pages)
     np.testing.assert_array_equal(wide(cache.attention_share(0)), shares)
+
+
+@pytest.mark.parametrize("given", [{}, {"anchor": "stride"}, {"anchor": "important"}])
+def test_a_host_that_gives_json_gets_pythons_defaults(given):
+    sizes = {
+        "num_layers": 4,
+        "num_qo_heads": 4,
+        "num_kv_heads": 2,
+        "head_dim": 32,
+        "max_tokens": 4096,
+    }
+    text = json.dumps(sizes | {"retrieval": given, "rope": {}})
+    caches = [
+        tvm_ffi.get_global_func("kvffi.cache.create")(text),
+        kvffi.PagedKVCache(**sizes, retrieval=kvffi.Retrieval(**given), rope=kvffi.Rope()),
+    ]
+    outputs = []
+    for cache in caches:
+        fill(rng := np.random.default_rng(0), cache, 0, 3000)
+        for _ in range(2):
+            with cache.forward([0], [1]):
+                for layer in range(4):
+                    rows = (normal(rng, (1, heads, 32)) for heads in (4, 2, 2))
+                    outputs.append(np.from_dlpack(cache.attention(layer, *rows)))
+    np.testing.assert_array_equal(outputs[:8], outputs[8:])

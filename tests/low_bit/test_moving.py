@@ -111,6 +111,18 @@ def test_a_hand_off_with_freed_windows(rng, channel):
     assert_go_on_alike((sender, 0), received(*channel, cache_for(**WINDOWS)))
 
 
+@pytest.mark.parametrize("length", [640, 672, 700])
+def test_a_float_sender_may_start_a_window_inside_a_record(rng, channel, length):
+    sender, direct = cache_for(None, **WINDOWS), cache_for("r4", **WINDOWS)
+    kv = random_kv(rng, sender, length)
+    for cache in (sender, direct):
+        cache.add_sequence(0)
+    with channel[0].send(KEY, sender, 0, length=length):
+        run(sender, 0, kv)
+    direct.write(0, *kv)
+    assert_go_on_alike((direct, 0), received(*channel, cache_for("r4", **WINDOWS)), whole=False)
+
+
 def test_a_hand_off_without_a_tail_keeps_its_records(rng, channel):
     sender, receiver = cache_for(), cache_for()
     fill(rng, sender, 0, 200)

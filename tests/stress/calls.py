@@ -405,7 +405,7 @@ OTHERS = {
     "_backlog.put_back": lambda w: (w.taken(), 16, True),
     "_prefix.find": lambda w: (w.cache, Free([1, 2]), ""),
     "_prefix.plan_load": lambda w: (w.cache, 0, 32, 96, Free([1, 32, 64]), Free([0, 64])),
-    "_prefix.can_resume": lambda w: (64, Free([16, 0, 32]), 64),
+    "_prefix.can_resume": lambda w: (64, Free(32), Free([16, 0, 32]), 64),
     "_prefix.most_kept": lambda w: (64, 16),
     "_prefix.may_reuse": lambda w: (w.cache, 40),
     "_worker.entry": lambda w: (w.model(), "decode"),

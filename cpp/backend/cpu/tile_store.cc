@@ -90,7 +90,7 @@ void TileStore::Discard(TileId begin, TileId end) const {
 
 bool TileStore::AreEqual(PageId a, PageId b) const {
   const int64_t tiles = page_size_ / kTileTokens;
-  return page_size_ % kTileTokens == 0 &&
+  return IsWholeTiles(page_size_) &&
          std::memcmp(Find(a * tiles, 0).k, Find(b * tiles, 0).k,
                      tiles / record_tiles() * pool_layout_.tile_bytes) == 0;
 }

@@ -13,7 +13,7 @@ OptionMap DescribeSequence(Cache cache, ffi::AnyView sequence) {
   CacheLock lock = cache->state().Lock();
   const CachedSequence& seq = cache->state().Peek(lock, id);
   if (!seq.in_step()) CheckIdle(id, seq);
-  const SequenceHoldings holdings(seq, cache->config().page_size);
+  const SequenceHoldings holdings(seq);
   const auto parts = PartsToSave(cache->state().paging().policies(), holdings, seq.committed());
   return {{"length", seq.length},
           {"committed", seq.committed()},

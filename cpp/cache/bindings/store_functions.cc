@@ -93,10 +93,10 @@ ffi::Array<ffi::Any> PlanLoad(Cache cache, int64_t id, int64_t begin, int64_t en
 
 // For a survey, which has no cache. `layers` has the window, the chunk and the first stored token
 // of each layer that frees pages. `states_end` is the length of the last stored set of states.
-bool CanResumeFromStore(int64_t length, const ffi::Shape& layers,
+bool CanResumeFromStore(int64_t length, int64_t entry_tokens, const ffi::Shape& layers,
                         ffi::Optional<int64_t> states_end) {
   Policies policies;
-  StoreHoldings store(EntryTokens(kTileTokens));
+  StoreHoldings store(CheckRange("an entry's tokens", entry_tokens, 1, kMaxTokens));
   ForEachTuple(AsInts(layers), 3, [&](const int64_t* layer) {
     const Reach reach = {static_cast<int32_t>(layer[0]), static_cast<int32_t>(layer[1])};
     if (!reach.limited()) return;

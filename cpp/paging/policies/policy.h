@@ -30,7 +30,8 @@ class GroupPolicy {
   int64_t record_tokens() const { return record_tokens_; }
   int64_t entry_tokens() const { return EntryTokens(record_tokens_); }
 
-  // If not, the group is *full*: a sequence or a published prefix has all of its tokens there.
+  // If not, a group with pages is *full*: a sequence or a published prefix has all of its tokens
+  // there.
   virtual bool frees_pages() const = 0;
   // To go on from `length`, the group needs the tokens from this one on. It never falls as
   // `length` grows.

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from .. import _snapshot
+from ..stores._ledger import ENTRY_NAME
 from ._text import printable
 
 _TEXT_FIELD = re.compile("model_id|salt|.*_crc32c")  # even when they look like numbers
 _NUMBER = r"-?\d{1,20}(\.\d+)?(e[-+]?\d{1,2})?"
 _LONGEST_LIST = 8
-_ENTRY_NAME = r"[0-9a-f]{64}\.(kv|ttl)"
 _MOST_DIGITS = 20
 
 
@@ -44,7 +44,7 @@ def _brief(value: Any) -> str:
 
 def _describe_number(path: Path) -> dict[str, Any] | None:
     """Two kinds of a store's entries are no containers, but a number as text."""
-    if not (re.fullmatch(_ENTRY_NAME, path.name) and path.is_file()):
+    if not (ENTRY_NAME.fullmatch(path.name) and path.is_file()):
         return None
     with path.open("rb") as file:
         text = file.read(_MOST_DIGITS + 1)

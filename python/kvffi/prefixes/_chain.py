@@ -19,10 +19,8 @@ from .._native import SequenceRef
 from .._sequences import Part
 from .._snapshot import STATES
 from ..cache import PagedKVCache
-from ..stores._prefix_keys import group_key, next_digest
-from ..stores._ranks import ranked
-
-_RANK_STEP = 1000  # nanoseconds: the finest that every store tells apart
+from ..stores._prefix_keys import group_key, main_key, next_digest
+from ..stores._ranks import RANK_STEP, ranked
 
 
 def runs_of(spans: list[tuple[int, int]], step: int) -> Iterator[range]:
@@ -59,15 +57,15 @@ class Chain:
             root.append(list(self.windows.values()))
         if identity.has_states:  # which the identity's text names
             self.windows[STATES] = [STATES]
-        digest, self._causal_keys = hashlib.sha256(json.dumps(root).encode()).digest(), []
+        digest, self._digests = hashlib.sha256(json.dumps(root).encode()).digest(), []
         packed, size = struct.pack(f"<{len(tokens)}q", *tokens), 8 * self.step
         for place in range(len(tokens) // self.step):
             matters = (place + 1) * self.step > identity.window_matters_after
             content = packed[place * size : (place + 1) * size]
             digest = next_digest(digest, content, identity.late_window if matters else None)
-            self._causal_keys.append(f"prefix:{digest.hex()}")
-        self.used_at = time.time_ns() // _RANK_STEP * _RANK_STEP
-        self.keys = [self._ranked(key, place) for place, key in enumerate(self._causal_keys)]
+            self._digests.append(digest)
+        self.used_at = time.time_ns() // RANK_STEP * RANK_STEP
+        self.keys = [self._ranked(main_key(own), place) for place, own in enumerate(self._digests)]
         self.runs: list[range] = []
 
     def tokens_of(self, place: int) -> list[int]:
@@ -82,7 +80,7 @@ class Chain:
 
     def run_key(self, place: int) -> str:
         """Its entry says how many places the run has that starts at this one."""
-        return self._ranked(f"{self._causal_keys[place]}/run", place, 1)
+        return self._ranked(f"{main_key(self._digests[place])}/run", place, 1)
 
     def every_key(self, stop: int, first: int = 0) -> list[str]:
         """All that a store may have at these places, from the highest rank down."""
@@ -96,7 +94,7 @@ class Chain:
         """A run's entries depend on its later tokens too, so they are named after its last."""
         self.runs.append(run)
         for place in run:
-            self.keys[place] = self._ranked(f"{self._causal_keys[run[-1]]}/{place}", place)
+            self.keys[place] = self._ranked(main_key(self._digests[run[-1]], place), place)
 
     def places_of(self, part: Part) -> tuple[int, range]:
         """The first layer of the part's group, and the places that the part covers."""
@@ -119,4 +117,4 @@ class Chain:
         )
 
     def _ranked(self, key: str, place: int, above_main: int = 0) -> str:
-        return ranked(key, self.used_at - (3 * place + 1 - above_main) * _RANK_STEP)
+        return ranked(key, self.used_at - (3 * place + 1 - above_main) * RANK_STEP)

@@ -20,7 +20,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .._numbers import check_seconds
-from ._ledger import DEFAULT_LIMIT, FLAT, NESTED, Ledger, entry_files, read_totals, size_of
+from ._ledger import DEFAULT_LIMIT, FLAT, KV, NESTED, TTL, Ledger, entry_files, read_totals, size_of
 from ._privacy import INCOMING, LEDGER, Layout, layout_of, make_private, move_entries_down
 from ._ranks import Listed, RankingStore, check_limit, misfit, time_of_use
 from ._store import Bytes, EntryError, StoreError, key_bytes
@@ -120,7 +120,7 @@ class FolderStore(RankingStore):
                 for entry, status in entry_files(place)
             }
         for name, (path, status) in files.items():
-            if name.endswith(".kv") or status.st_mtime_ns > time.time_ns():
+            if name.endswith(KV) or status.st_mtime_ns > time.time_ns():
                 yield Listed(name[:64], status.st_size, functools.partial(self._read_head, path))
 
     def name_of(self, key: str) -> str:
@@ -138,7 +138,7 @@ class FolderStore(RankingStore):
 
     def _paths(self, ledger: Ledger, key: str) -> tuple[Path, Path]:
         name = self.name_of(key)
-        return ledger.home / f"{name}.kv", ledger.home / f"{name}.ttl"
+        return ledger.home / (name + KV), ledger.home / (name + TTL)
 
     def _use(self, keys: Sequence[str]) -> list[str | None]:
         """Finds the entries' files, and notes their use."""
@@ -151,7 +151,7 @@ class FolderStore(RankingStore):
         for key, name in zip(keys, names, strict=True):
             path, modified = _find(layout, name) or (None, 0)
             stamp = time_of_use(key)  # finer than the kernel's own
-            if path and path.endswith(".kv") and not stamp <= modified <= time.time_ns():
+            if path and path.endswith(KV) and not stamp <= modified <= time.time_ns():
                 with contextlib.suppress(OSError):
                     os.utime(path, ns=(stamp, stamp))
             paths.append(path)
@@ -267,14 +267,14 @@ class FolderStore(RankingStore):
 def _find(layout: Layout, name: str) -> tuple[str, int] | None:
     """An entry's path and modification time. What is no sound file counts as missing."""
     for place in layout.places():
-        for suffix in (".ttl", ".kv"):
+        for suffix in (TTL, KV):
             try:
                 status = os.stat(path := f"{place}/{name}{suffix}")
             except OSError as error:
                 if error.errno != errno.ENOENT and error.errno not in _DAMAGED:
                     raise
                 continue
-            has_expired = suffix == ".ttl" and status.st_mtime_ns <= time.time_ns()
+            has_expired = suffix == TTL and status.st_mtime_ns <= time.time_ns()
             if stat.S_ISREG(status.st_mode) and not has_expired and layout.trusts(status):
                 return path, status.st_mtime_ns
     return None

@@ -22,9 +22,9 @@ from typing import BinaryIO, NamedTuple
 from ._ranks import LARGEST, outranks
 
 LASTING, EXPIRING = 0, 1
-SUFFIXES = (".kv", ".ttl")
+SUFFIXES = KV, TTL = ".kv", ".ttl"
 DEFAULT_LIMIT = 10 << 30
-ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.(kv|ttl)")  # other files in the folder are left alone
+ENTRY_NAME = re.compile(rf"[0-9a-f]{{64}}(\{KV}|\{TTL})")  # other files are left alone
 # The character after the limit says which entries the index describes: those beside the ledger,
 # those in the subfolder, or none. A release reads all three as a space, and voids an unknown one.
 FLAT, NESTED, VOID = b"\t", b"\v", b" "

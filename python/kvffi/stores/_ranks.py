@@ -17,6 +17,7 @@ from .._numbers import integer
 from ._store import Store
 
 LARGEST = 2**63 - 1
+RANK_STEP = 1000  # nanoseconds: the finest that every store tells apart
 
 
 class RankedKey(str):

@@ -11,15 +11,13 @@ import collections
 import dataclasses
 import itertools
 import json
-import re
 import struct
 from collections.abc import Iterator
 
 from .. import _native
-from ._prefix_keys import group_key, next_digest
+from ._prefix_keys import MAIN_KEY, group_key, next_digest
 from ._ranks import Listed, RankingStore
 
-_KEY = re.compile(r"prefix:([0-9a-f]{64})(/\d+)?")
 _LONGEST_HEADER = _native.constants()["kMaxHeaderBytes"]
 _USUAL_HEADER = 4096
 _MOST_TOKENS = _native.constants()["kMaxTokens"]
@@ -106,7 +104,7 @@ def _note(store: RankingStore, listed: Listed, nodes: dict[str, _Node]) -> _Node
     fields = dict(header.pop("__metadata__"))
     key, start = fields["salt"], int(fields["start"])
     size = end + max((tensor["data_offsets"][1] for tensor in header.values()), default=0)
-    if not (match := _KEY.fullmatch(key)) or size != listed.size:
+    if not (match := MAIN_KEY.fullmatch(key)) or size != listed.size:
         raise ValueError("no whole entry")
     starts = json.loads(fields.get("layer_starts", "[]"))
     present = {layer for layer, first in enumerate(starts) if first == start}
@@ -122,7 +120,7 @@ def _note(store: RankingStore, listed: Listed, nodes: dict[str, _Node]) -> _Node
         block = str(fields.get(f"layer.{layer}.chunk", "none"))
         reaches[layer] = (0, int(block)) if block.isdigit() else (int(windows[layer]), 0)
     sizes = start, stop, *map(int, windows), *itertools.chain(*reaches.values())
-    if not all(0 <= size <= _MOST_TOKENS for size in sizes):
+    if stop <= start or not all(0 <= size <= _MOST_TOKENS for size in sizes):
         raise ValueError("sizes that no cache has")
     found = _Node(
         model_id=str(fields["model_id"]),
@@ -168,7 +166,7 @@ def _hits(nodes: list[_Node]) -> Iterator[_Node]:
         ends[last.model_id, stop].append(last)
         layers = [(*reach, last.stored_since.get(i, stop)) for i, reach in last.reaches.items()]
         states_end = (stop if last.has_states else 0) if last.needs_states else None
-        if _native.can_resume(stop, list(itertools.chain(*layers)), states_end):
+        if _native.can_resume(stop, stop - last.start, list(itertools.chain(*layers)), states_end):
             yield last
 
 

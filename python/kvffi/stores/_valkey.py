@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 from .. import _extras
 from .._numbers import check_seconds
 from ._ranks import Listed, RankingStore
-from ._store import Bytes, EntryError, StoreError, key_bytes
-from ._valkey_eviction import PREFIX, Evictor
+from ._store import Bytes, EntryError, StoreError
+from ._valkey_eviction import PREFIX, Evictor, name_of
 from ._valkey_url import parse_url
 
 Result = TypeVar("Result")
@@ -103,7 +103,7 @@ class ValkeyStore(RankingStore):
                     yield Listed(name, size, functools.partial(self._read_head, name))
 
     def name_of(self, key: str) -> bytes:
-        return PREFIX + key_bytes(key)
+        return name_of(key)
 
     def close(self) -> None:
         self._pool.disconnect()

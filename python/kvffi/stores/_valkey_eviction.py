@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ._ranks import RankedKey, outranks
+from ._ranks import RANK_STEP, RankedKey, outranks
 from ._store import key_bytes
 
 PREFIX = b"kvffi:"
@@ -116,7 +116,7 @@ class Evictor:
                 break
             victims = []
             for (name, score), size in zip(coldest, sizes, strict=True):
-                if excess > 0 and not outranks(int(score) * 1000, key):
+                if excess > 0 and not outranks(int(score) * RANK_STEP, key):
                     victims.append(name)
                     excess -= size
             if victims:
@@ -145,9 +145,13 @@ class Evictor:
             self._idle_until = time.monotonic() + _RECHECK_SECONDS
 
 
+def name_of(key: str) -> bytes:
+    return PREFIX + key_bytes(key)
+
+
 def _scores(keys: Sequence[str]) -> dict[bytes, int]:
     """The ranks of those keys that have one: in microseconds, which a score holds exactly."""
-    return {PREFIX + key_bytes(key): key.rank // 1000 for key in keys if isinstance(key, RankedKey)}
+    return {name_of(key): key.rank // RANK_STEP for key in keys if isinstance(key, RankedKey)}
 
 
 def _unrank(pipeline: Any, names: Sequence[bytes]) -> Any:

@@ -17,7 +17,7 @@ from ..cache import PagedKVCache
 from ..request_cache import Key, KvCacheManager, PrefixKey, RequestKey, key_numbers
 from ..stores._locations import Stores, open_tiers
 from ._disagg import Endpoint
-from ._protocol import Channel, Download, PollDeadline, Record, as_bytes
+from ._protocol import BYTES, Channel, Download, PollDeadline, Record, as_bytes
 from ._receiving import receive, receive_sequence
 from ._sending import SequenceSender
 from ._tensors import check_extras, extras_of, receive_tensors, send_tensors
@@ -157,7 +157,7 @@ class Transfer:
             known = _native.content_of(self.manager, *key_numbers(prefix))
         elif prefix is not None:
             known = integer("prefix", prefix)
-        wants_bytes = download.head.text("content") == "hand-off of bytes"
+        wants_bytes = download.head.text("content") == BYTES
         holds = f"{download.head.name} holds {'bytes' if wants_bytes else 'a sequence'}"
         if known is not None and isinstance(known, tvm_ffi.Array) != wants_bytes:
             raise TypeError(f"{holds}, and so must its prefix")

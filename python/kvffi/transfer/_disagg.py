@@ -42,7 +42,7 @@ def _invitation(channel: Channel) -> str:
 class _Receive:
     """A sequence that waits for `count` tokens, which its next step fetches.
 
-    A quantized tile that the sequence has begun arrives whole, so the parts may start earlier.
+    A quantized record that the sequence has begun arrives whole, so the parts may start earlier.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class _Receive:
         if facts.dropped:
             raise ValueError(f"the window of sequence {seq_id} has slid, so it cannot receive")
         begin = facts.length
-        self._start, self._end = begin - begin % facts.alignment, begin + count
+        self._start, self._end = facts.aligned(begin), begin + count
         fields = {"content": "hand-off invitation", "begin": begin, "start": self._start}
         channel.cancel()  # whatever was meant for an earlier process of this rank
         channel.store.put(_invitation(channel), Record(fields).pack(), ttl=ttl)

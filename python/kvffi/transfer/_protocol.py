@@ -26,6 +26,9 @@ from .._arrays import Array, from_bytes
 from ..errors import HandOffError, SnapshotError
 from ..stores import Store, StoreError
 
+# What the head of an upload says that it holds.
+BYTES, LAYERS, SNAPSHOT = "hand-off of bytes", "hand-off of layers", "hand-off of a snapshot"
+LAYER_START = "layer.{}.start"  # its field for a layer that skips tokens
 # An entry of just this size continues in the next, since a server limits the size of one.
 ENTRY_BYTES = 64 << 20
 # Sleeps between looks at the store start at the first and double, usually up to the second.

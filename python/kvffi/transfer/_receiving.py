@@ -14,12 +14,12 @@ from .._native import SequenceRef
 from .._sequences import check_named, describe, released_on_error
 from ..cache import PagedKVCache
 from ..errors import SnapshotError
-from ._protocol import Channel, Download, PollDeadline, Record, Replaced
+from ._protocol import LAYER_START, SNAPSHOT, Channel, Download, PollDeadline, Record, Replaced
 from ._tensors import need_prefix
 
 Result = TypeVar("Result")
 
-_NO_LIMIT = 2**63 - 1
+_NO_LIMIT = _native.constants()["kNoLimit"]
 _LOG = logging.getLogger("kvffi.transfer")
 
 
@@ -46,7 +46,7 @@ def fill(stream: tvm_ffi.Object, download: Download, start: int, end: int) -> Ca
     """
     name, exact_length = download.head.name, _NO_LIMIT
     head, layers = download.head, range(_native.cache_of_stream(stream).config["num_layers"])
-    fields = [f"layer.{layer}.start" for layer in layers]
+    fields = map(LAYER_START.format, layers)
     firsts = [head.number(field) if field in head.fields else start for field in fields]
     filled = list(firsts)  # up to which token
     download.missing = float(end > start)
@@ -88,7 +88,7 @@ def receive_sequence(
     need_prefix(head, "tokens", facts.length if facts and not facts.dropped else 0)
     held = _native.hold(cache, prefix if start else None, start)
     with released_on_error(held):
-        if head.text("content") == "hand-off of a snapshot":
+        if head.text("content") == SNAPSHOT:
             for part in download.parts():
                 _snapshot.append(cache, held, part, name=head.name)
         else:

@@ -17,7 +17,7 @@ from .._sequences import check_named, describe
 from ..cache import PagedKVCache
 from ..errors import HandOffError
 from ._events import Event, listener
-from ._protocol import Channel, Record, Upload, as_bytes
+from ._protocol import LAYER_START, LAYERS, SNAPSHOT, Channel, Record, Upload, as_bytes
 from ._tensors import extra_tensors
 
 # Each part costs both sides a fixed time, which a busy machine takes from the prefill. So between a
@@ -54,8 +54,8 @@ class SequenceSender:
             raise ValueError(f"start must be between 0 and the length, {length}, but is {start}")
         # A window moves tokens as it slides, so such a sequence goes as one snapshot, at the end.
         self._as_snapshot = facts.has_window and not finish_when_due
-        start = 0 if self._as_snapshot else start - start % facts.alignment
-        content = "hand-off of a snapshot" if self._as_snapshot else "hand-off of layers"
+        start = 0 if self._as_snapshot else facts.aligned(start)
+        content = SNAPSHOT if self._as_snapshot else LAYERS
         fields: dict[str, object] = {"content": content, "start": start, "length": length}
         tensors = {"identity": from_bytes(_snapshot.encode(cache, sequence, 0, 0))}
         self._sequence, self._start, self._length = sequence, start, length
@@ -75,7 +75,7 @@ class SequenceSender:
             self._firsts = list(firsts)
             tensors |= {"tokens": self._ids} if self._ids.shape[0] else {}
             self._sent = list(self._firsts)  # up to which token
-            fields |= {f"layer.{i}.start": n for i, n in enumerate(self._firsts) if n > start}
+            fields |= {LAYER_START.format(i): n for i, n in enumerate(self._firsts) if n > start}
             self._upload = Upload(channel, Record(fields, tensors), ttl)
         except BaseException:
             _native.close_stream(self._stream)

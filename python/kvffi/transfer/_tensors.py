@@ -11,7 +11,7 @@ import tvm_ffi
 from .. import _native, _streams
 from .._arrays import Array, readable
 from .._numbers import integer
-from ._protocol import Channel, Download, Record, Upload
+from ._protocol import BYTES, Channel, Download, Record, Upload
 
 _EXTRA = "extra/"
 _CPU = tvm_ffi.device("cpu")
@@ -58,7 +58,7 @@ def send_tensors(
         raise ValueError("there are no tensors to send")
     for tensor in at_hand:
         _bytes_of(tensor, start, start)  # only checks it
-    upload = Upload(channel, Record({"content": "hand-off of bytes", "start": start}), ttl)
+    upload = Upload(channel, Record({"content": BYTES, "start": start}), ttl)
     with upload.cancelled_on_error():
         with ThreadPoolExecutor(1, "kvffi-send") as pool:
             storing = pool.submit(lambda: None)

@@ -24,7 +24,9 @@ _FULL = {
     "reference_sliding_attention",  # slides over the answer, but keeps the whole prompt
 }
 _SLIDING = {"hybrid_sliding", "local", "sliding_attention"}
-_NO_KEYS = {"conv", "linear_attention", "mamba", "mlp", "moe", "recurrent"}
+_ONLY_STATES = {"conv", "linear_attention", "mamba", "recurrent"}
+_NO_KEYS = _ONLY_STATES | {"mlp", "moe"}
+RECURRENT = _ONLY_STATES | {kind for kind in _FULL | _SLIDING if kind.startswith("hybrid")}
 
 _HEADS = ("decoder_attention_heads", "num_decoder_attention_heads", "num_attention_heads")
 

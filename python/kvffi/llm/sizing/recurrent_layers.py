@@ -7,12 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..files.hugging_face import count
-from .cache_layers import language_model, layer_types
+from .cache_layers import RECURRENT, language_model, layer_types
 
 _LOG = logging.getLogger("kvffi.llm")
-
-# Layer types with states, in the spellings of every version.
-_RECURRENT = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent"}
 
 
 def _sizes(text: Any, *names: str) -> list[int]:
@@ -68,7 +65,7 @@ _FAMILIES: dict[str, Callable[[Any], tuple[int, int]]] = {
 def state_bytes(config: Any) -> int:
     """One set of states, with convolution inputs in 16 bits and matrices in float32."""
     text, usual = language_model(config)
-    layers = sum(kind in _RECURRENT for kind in layer_types(text, usual))
+    layers = sum(kind in RECURRENT for kind in layer_types(text, usual))
     if layers == 0:
         return 0
     if text.model_type not in _FAMILIES:
