@@ -144,7 +144,7 @@ sanitize-threads: build
 
 # Needs clang and its libFuzzer.
 fuzz: build
-	$(call sanitized,fuzz,fuzzer-no-link$(comma)address$(comma)undefined,-DCMAKE_CXX_COMPILER=$(CLANG))
+	$(call sanitized,fuzz,fuzzer-no-link$(comma)address$(comma)undefined,-DCMAKE_CXX_COMPILER=$(CLANG) -DKVFFI_QUICK=ON)
 	mkdir -p build/fuzz/corpus
 	build/fuzz/fuzz_snapshots -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ \
 		build/fuzz/corpus $(addprefix tests/compatibility/,v1/snapshots v2 v3 rotated)
