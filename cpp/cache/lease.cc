@@ -113,7 +113,7 @@ void Lease::Grow(int64_t count, const LoadedState* loaded) {
     Spans spans = seq_->spans;  // the sequence gets the loaded ones only in Keep
     for (const Span span : loaded != nullptr ? loaded->spans : std::span<Span>()) spans.Add(span);
     const int64_t length = window_may_change ? 0 : std::min(kMaxTokens, seq_->length + count);
-    firsts_ = cache_.FirstsFor(*seq_, length, config().page_size, spans);
+    firsts_ = cache_.FirstsFor(*seq_, length, spans);
     for (int64_t layer = 0; loaded != nullptr && layer < std::ssize(loaded->firsts); ++layer) {
       int64_t& first = firsts_[config().places[layer].group];
       if (loaded->firsts[layer] > seq_->length) first = std::max(first, loaded->firsts[layer]);

@@ -74,7 +74,8 @@ class Lease {
   // Where the layer starts if it is given its tokens only from `first` on, or nothing unless it
   // frees earlier ones. A float cache may have begun it inside one of this cache's records.
   std::optional<int64_t> StartAfterSkip(int64_t layer, int64_t first) const {
-    if (!config().layers[layer].frees || !seq_->may_free()) return std::nullopt;
+    const LayerGroup& group = config().groups[config().places[layer].group];
+    if (!group.frees_pages() || !seq_->may_free()) return std::nullopt;
     return RoundUp(first, config().record_tokens);
   }
   // Of the tokens that are being added: the first that the layer is to be given.
@@ -131,7 +132,7 @@ class Lease {
   CachedSequence* seq_ = nullptr;
   int64_t exact_length_;
   std::optional<Growth> growth_;  // until it is kept
-  std::vector<int64_t> firsts_;   // of the growth
+  std::vector<int64_t> firsts_;   // by group: the first token that is wanted
   std::vector<StatesAt> states_;  // borrowed, or else held until they are kept
   bool adds_states_ = false;
   bool remove_;   // a new sequence, until it is kept

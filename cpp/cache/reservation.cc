@@ -27,7 +27,8 @@ void CacheState::ReserveTokens(SeqId id, int64_t count, bool whole_record) {
   }
   // Now, since growing may replace a published last page by a copy.
   seq.ids = seq.ids.With(paging_.KnownIds(seq, seq.length));
-  const std::vector<int64_t> firsts = FirstsFor(seq, std::min(kMaxTokens, seq.length + count));
+  const std::vector<int64_t> firsts =
+      FirstsFor(seq, std::min(kMaxTokens, seq.length + count), seq.spans);
   Growth growth = {.seq = &seq, .count = count, .old_length = seq.length, .firsts = firsts};
   if (count > 0) {
     growth.overwrite = whole_record ? seq.length % config.alignment : 0;

@@ -130,12 +130,13 @@ void CacheState::CheckPagesFor(SeqId id, const Sequence& seq, int64_t length,
            : Concat("can go back ", seq.length - least, " tokens at most, to a length of ", least));
 }
 
-std::vector<int64_t> CacheState::FirstsFor(const Sequence& seq, int64_t length, int64_t page_size,
+std::vector<int64_t> CacheState::FirstsFor(const Sequence& seq, int64_t length,
                                            const Spans& spans) const {
   std::vector<int64_t> firsts(paging_.num_groups());
   for (int32_t group = 0; group < paging_.num_groups(); ++group) {
-    firsts[group] =
-        paging_.policies()[group]->FirstKept(seq.FreeingLength(length), page_size, spans);
+    const int64_t kept =
+        paging_.policies()[group]->FirstKept(seq.FreeingLength(length), config.page_size, spans);
+    firsts[group] = RoundUp(kept, config.record_tokens);
   }
   return firsts;
 }

@@ -24,7 +24,7 @@ using CacheLock = std::unique_lock<std::mutex>;
 struct SentState {
   int64_t exact_length = kNoLimit;     // as in Sequence
   std::vector<float> importance = {};  // of the whole sequence, or empty
-  // Empty, or for each layer the first token that was sent. Only a window layer may skip any.
+  // Empty, or where each layer starts. Only a window layer may skip any tokens.
   std::vector<int64_t> firsts = {};
   Ints ids = {};  // from token 0 on, as far as it knows them
 };
@@ -82,9 +82,7 @@ class CacheState {
   void CheckCut(SeqId id, const Sequence& seq, int64_t length, const char* verb) const;
   void CheckPagesFor(SeqId id, const Sequence& seq, int64_t length, const char* verb) const;
   // For Growth::firsts: what each group must be given of a sequence that grows to `length`.
-  // The last two are as in GroupPolicy::FirstKept.
-  std::vector<int64_t> FirstsFor(const Sequence& seq, int64_t length, int64_t page_size = 1,
-                                 const Spans& spans = {}) const;
+  std::vector<int64_t> FirstsFor(const Sequence& seq, int64_t length, const Spans& spans) const;
 
   // Returns how many of `tokens` may be reused, whether they fill a page or not.
   int64_t Publish(Sequence& seq, Ints tokens, std::string_view salt);

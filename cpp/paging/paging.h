@@ -182,7 +182,7 @@ class Paging {
 
   // freeing_groups.cc
   int64_t FirstKept(const Sequence& seq, int32_t group, int64_t length) const {
-    return RoundDown(policies_[group]->FirstKept(length, page_size_, seq.spans), page_size_);
+    return policies_[group]->FirstKept(length, page_size_, seq.spans);
   }
   bool IsAtCheckpoint(const Sequence& seq, int32_t group, int64_t place) const;
   int64_t MostKeptPages(int32_t group, int64_t length) const;

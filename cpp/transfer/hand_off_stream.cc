@@ -102,7 +102,7 @@ ffi::Array<ffi::Any> OpenSender(Cache cache, ffi::AnyView sequence, Callback cal
   CachedSequence& seq = state.Claim(lock, stream->id);
   if (begin < end) state.CheckCut(stream->id, seq, end, "go back to");
   departures.Detach(seq);
-  const std::vector<int64_t> kept = state.FirstsFor(seq, end);
+  const std::vector<int64_t> kept = state.FirstsFor(seq, end, seq.spans);
   const SequenceHoldings holdings(seq);
   std::vector<int64_t> firsts;
   firsts.reserve(state.config.num_layers);

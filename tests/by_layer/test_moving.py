@@ -190,3 +190,22 @@ def test_a_file_without_its_window_layers_is_refused(tmp_path):
     (tmp_path / "file").write_bytes(_snapshot.encode(model.real, 0, 0, 64, layers=[1]))
     with pytest.raises(kvffi.SnapshotError, match="that layer 0 needs"):
         model.cache.load(1, tmp_path / "file")
+
+
+@pytest.mark.parametrize("way", ["file", "hand-off"])
+def test_a_moved_sequence_with_large_pages_is_hit_as_a_computed_one(way, tmp_path):
+    layers = [Layer(window=100), Layer()]
+    source, target = (Model(layers, page_size=256) for _ in range(2))
+    source.prefill(0, text(1024), check=False)
+    if way == "file":
+        source.cache.save(0, tmp_path / "file")
+        target.cache.load(0, tmp_path / "file")
+    else:
+        transfer = kvffi.Transfer(tmp_path, manager=(manager := kvffi.KvCacheManager()))
+        with transfer.send(KEY, source.real, 0, length=1024):
+            pass
+        transfer.pull(KEY, cache=target.real, timeout=0)
+        manager.fork_sequence(KEY, 0)
+    for model in (source, target):
+        model.cache.publish(0, text(1024))
+        assert model.cache.add_sequence(1, tokens=text(1024)) == 768

@@ -156,6 +156,7 @@ def test_defects_3_and_4_a_failed_shrink_changes_nothing(manager, copies_that_fi
     size = 80 << 20  # more than malloc keeps in reserve
     arrays = [np.zeros(size + 1, np.uint8) for _ in range(2)]
     manager.bind(P1, manager.add_batch(arrays), size=size)
+    gc.collect()  # or an earlier test's arrays could make room as they are collected
     before, limits = manager.stats(), resource.getrlimit(resource.RLIMIT_AS)
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (mapped + size * copies_that_fit + size // 2, limits[1]))

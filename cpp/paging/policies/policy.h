@@ -55,7 +55,7 @@ class GroupPolicy {
       while (hit >= least && spans.IsInside(hit)) hit -= unit;
       shortest = std::min(shortest, hit >= least ? hit : RoundDown(edge, unit));
     }
-    return RoundDown(FirstNeeded(shortest), entry_tokens());
+    return RoundDown(RoundDown(FirstNeeded(shortest), entry_tokens()), page_size);
   }
   // A bound on the pages from there to the sequence's end, if a span takes up to `span_tokens`.
   int64_t MostPages(int64_t page_size, int64_t span_tokens = 0) const {

@@ -60,8 +60,9 @@ template <int kBits, int R>
     I32 own[R][T];
     KVFFI_UNROLL
     for (int i = 0; i < R * T; ++i) own[i / T][i % T] = I32{} + starts[i / T];
+    const int64_t bundles = dim >> 3;
     KVFFI_NO_UNROLL
-    for (int64_t at = 0; at < dim >> 3; ++at) {
+    for (int64_t at = 0; at < bundles; ++at) {
       if (kFirst == 0 && part == 0) {
         PrefetchBytes(next + at * Bundle<kBits>::kBytes, Bundle<kBits>::kBytes);
       }
