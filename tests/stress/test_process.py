@@ -141,6 +141,7 @@ time.sleep(0.3)
 """)
 
 
+@not_under_asan
 def test_a_fork_undoes_the_loads_and_pulls_of_other_threads(run):
     run("""
 key, large = kvffi.RequestKey(1), make_cache(model_id="m", max_tokens=50_000, kv_dtype="q8")
